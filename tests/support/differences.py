@@ -1,15 +1,20 @@
-"""Playing a scenario on raw onnxruntime and on safeort, and finding where the two differ."""
+"""Playing a program on the raw runtime and on safeort, and finding where the two differ."""
 
+import logging
 import os
+import random
 import re
 import shutil
+import warnings
 
 import numpy as np
 import onnxruntime
 
 import safeort
 
+from support import value_programs
 from support.scenarios import Failure, Scenario
+from support.sides import Ours, Raw, Refused
 
 
 def same(ours, raw):
@@ -68,3 +73,40 @@ def check(seeds, isolated, folder):
             failures.append(error)
     if failures:
         raise ExceptionGroup(f"{len(failures)} of {len(seeds)} programs differ", failures)
+
+
+def compare_values(program, seed, mode):
+    expected = list(program(random.Random(seed), Raw()))
+    logged, handler = [], logging.Handler(logging.ERROR)
+    handler.emit = lambda record: logged.append(record.getMessage())
+    logging.getLogger("safeort").addHandler(handler)
+    try:
+        with Ours(mode) as side:
+            steps = program(random.Random(seed), side)
+            for index, (what, raw) in enumerate(expected):
+                try:
+                    _, ours = next(steps)
+                    if not isinstance(ours, Refused):
+                        same(ours, raw)
+                except Exception as error:
+                    error.add_note(f"Result {index}: {what}")
+                    raise
+    finally:
+        logging.getLogger("safeort").removeHandler(handler)
+    assert side.disturbed or not logged, f"nothing failed, but this was logged: {logged}"
+
+
+def check_values(seeds, mode):
+    """`seeds` has the seeds for each of `support.value_programs`, by the program's name."""
+    warnings.simplefilter("ignore", safeort.FallbackWarning)
+    failures = []
+    for name, chosen in seeds.items():
+        for seed in chosen:
+            print(name, seed, flush=True)  # the last line names the program, if this process dies
+            try:
+                compare_values(getattr(value_programs, name), seed, mode)
+            except Exception as error:
+                error.add_note(f"Seed {seed} of {name}, {mode}")
+                failures.append(error)
+    if failures:
+        raise ExceptionGroup(f"{len(failures)} programs differ", failures)
