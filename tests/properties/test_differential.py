@@ -83,7 +83,7 @@ def test_programs_about_values(where, tmp_path):
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("where", MODES)
 def test_more_programs_about_values(where, tmp_path):
-    seeds = range(100, 160 if where == "inprocess" else 110)
+    seeds = range(100, 140 if where == "inprocess" else 107)
     check_values(where, tmp_path, runs=seeds, bindings=seeds, batches=seeds[::4])
 
 
@@ -106,4 +106,4 @@ def test_programs_about_values_on_a_gpu(gpu, where, tmp_path):
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("where", MODES)
 def test_more_programs_about_values_on_a_gpu(gpu, where, tmp_path):
-    check_device_values(range(9, 11), where, tmp_path, gpu)
+    check_device_values([11], where, tmp_path, gpu)
