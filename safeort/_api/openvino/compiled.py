@@ -13,7 +13,7 @@ from safeort._api.openvino.checked import Checked, as_runtime_error, control_for
 from safeort._api.openvino.ports import Ports
 from safeort._api.openvino.request import InferRequest, open_request
 from safeort._api.openvino.running import Shape
-from safeort._api.openvino.states import VariableState, states_of
+from safeort._api.openvino.states import States, VariableState
 from safeort._base import vendors
 from safeort._base.control import Companion
 from safeort._engine.lease import Lease
@@ -32,6 +32,7 @@ class CompiledModel(Checked[Slot]):
     _safeort_noun = "CompiledModel"
     _safeort_shape: Shape
     _safeort_state: Companion | None = None  # for calls on a stateful model itself
+    _safeort_states: States
 
     def __init__(self, other: CompiledModel, weights: bytes | None = None) -> None:
         if not isinstance(other, CompiledModel):
@@ -40,8 +41,11 @@ class CompiledModel(Checked[Slot]):
             )
         self._safeort_alias(other)
         self._safeort_shape = other._safeort_shape
-        if other._safeort_state is not None:
-            self._safeort_state = Companion(own_state=True)
+        self._safeort_begin_state(other._safeort_state is not None)
+
+    def _safeort_begin_state(self, stateful: bool) -> None:
+        state = self._safeort_state = Companion(own_state=True) if stateful else None
+        self._safeort_states = States(functools.partial(invoke, self._safeort_resource, state))
 
     def _safeort_own(self, resource: Slot, *, quiet: bool = False) -> Self:
         resource.handle = weakref.ref(self)
@@ -71,6 +75,8 @@ class CompiledModel(Checked[Slot]):
         if len(given) < len(shape.inputs.natives):
             feeding.require(shape.inputs, given)
         state = self._safeort_state
+        if self._safeort_states.lent:
+            self._safeort_states.write_back()
         control = None if state is None else control_for(slot.current.model.timeout, state)
         outputs = perform(slot, shape.call(given, {}), control)
         return feeding.results_of(shape.outputs, outputs, decode_strings)
@@ -106,12 +112,13 @@ class CompiledModel(Checked[Slot]):
 
     def query_state(self) -> list[VariableState]:
         """The variables of the state that calling the model itself uses."""
-        slot, state = self._safeort_live(), self._safeort_state
-        return states_of(functools.partial(invoke, slot, state), self)
+        self._safeort_live()
+        return self._safeort_states.query(self)
 
     def reset_state(self) -> None:
         """Clear the state that calling the model itself uses."""
-        invoke(self._safeort_live(), self._safeort_state, "reset_state")
+        self._safeort_live()
+        self._safeort_states.reset()
 
     def get_property(self, property: str) -> Any:
         """One of the compiled model's properties."""
@@ -153,8 +160,7 @@ def open_compiled(slot: Slot) -> CompiledModel:
             Ports("output", described["outputs"], signature.outputs),
             personal=stateful or described["profiled"],
         )
-        if stateful:
-            compiled._safeort_state = Companion(own_state=True)
+        compiled._safeort_begin_state(stateful)
     except SafeOrtError as error:
         compiled.close()
         raise as_runtime_error(error) from error.__cause__

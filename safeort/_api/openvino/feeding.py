@@ -22,6 +22,22 @@ Tensor: Any = vendors.openvino().Tensor
 _OVDict: Any = vendors.openvino().utils.data_helpers.OVDict
 
 
+class Batch(tuple[Any, ...]):
+    """The tensors that make up one input. Each run reads what they then hold."""
+
+    def joined(self) -> Any:
+        """One tensor, with the batch as its first dimension."""
+        if not all(isinstance(each, Tensor) for each in self):
+            raise invalid("A batch is a list of openvino.Tensor objects.", "TypeError")
+        kinds = {(each.element_type.get_type_name(), *list(each.shape)[1:]) for each in self}
+        if len(kinds) != 1 or not len(self[0].shape):
+            raise invalid("A batch needs one or more tensors, all of the same type and shape.")
+        rows = sum(each.shape[0] for each in self)
+        whole = Tensor(self[0].element_type, [rows, *list(self[0].shape)[1:]])
+        np.concatenate([each.data for each in self], out=whole.data)
+        return whole
+
+
 def gather(ports: Ports, inputs: Any) -> dict[int, Any]:
     """By index, each input as the Tensor that was given, or as a value of the port's type."""
     pairs: Iterable[tuple[Any, Any]]
@@ -76,6 +92,8 @@ def feed_of(ports: Ports, given: Mapping[int, Any]) -> dict[str, Any]:
     feed = {}
     for index, value in given.items():
         element = ports.elements[index]
+        if type(value) is Batch:
+            value = value.joined()
         if isinstance(value, Tensor):
             value = tensors.view(value, element)
         feed[ports.declared[index].name] = _for_a_feed(value) if element == "string" else value

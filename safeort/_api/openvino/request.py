@@ -8,13 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from safeort._api.openvino.checked import Checked, invalid
-from safeort._api.openvino.feeding import Tensor
+from safeort._api.openvino.feeding import Batch
 from safeort._api.openvino.ports import Ports
 from safeort._api.openvino.running import FOREVER, Request, Shape
-from safeort._api.openvino.states import VariableState, states_of
+from safeort._api.openvino.states import VariableState
 from safeort._base import arguments, vendors
 from safeort._engine.slot import Slot
 
@@ -182,11 +180,11 @@ class InferRequest(Checked[Request]):
 
     def query_state(self) -> list[VariableState]:
         """The variables of this request's state."""
-        return states_of(self._safeort_live().invoke, self)
+        return self._safeort_live().states.query(self)
 
     def reset_state(self) -> None:
         """Clear this request's state."""
-        self._safeort_live().invoke("reset_state")
+        self._safeort_live().states.reset()
 
     def get_profiling_info(self) -> list[Any]:
         """An `openvino.ProfilingInfo` for each operation of the last run."""
@@ -203,10 +201,7 @@ def open_request(slot: Slot, shape: Shape, owner: object) -> InferRequest:
 
 
 def _batch(tensors: Sequence[Any]) -> Any:
-    """One tensor, with the batch as its first dimension."""
-    if len(tensors) == 1:
-        return tensors[0]
-    return Tensor(np.concatenate([tensor.data for tensor in tensors]))
+    return tensors[0] if len(tensors) == 1 else Batch(tensors)
 
 
 def _profile(status: str, real: int, cpu: int, *names: str) -> Any:

@@ -6,7 +6,9 @@ The tensors live in this process in either mode, so they outlive a worker. A val
 
 from __future__ import annotations
 
+import functools
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,13 +20,15 @@ from safeort._api.openvino.checked import (
     as_runtime_error,
     control_for,
     from_a_callback,
+    invalid,
     invoke,
     perform,
     stopped,
 )
-from safeort._api.openvino.feeding import Tensor
+from safeort._api.openvino.feeding import Batch, Tensor
 from safeort._api.openvino.jobs import Job, Line
 from safeort._api.openvino.ports import Ports, Results
+from safeort._api.openvino.states import States
 from safeort._base import sync
 from safeort._base.control import Companion, Control
 from safeort._base.raw_errors import also
@@ -67,6 +71,7 @@ class Request:
         self.job: Job | None = None  # the latest
         # Without one, any of the backend's requests serves, and workers take their fast path.
         self._companion = Companion(own_state=True) if shape.personal else None
+        self.states = States(functools.partial(Request.invoke, weakref.proxy(self)))
         self._inputs: dict[int, Any] = {}
         self._bound: set[int] = set()  # inputs whose tensor the caller set or asked for
         self._shared: set[int] = set()  # inputs that lie in an array of the caller's
@@ -91,6 +96,11 @@ class Request:
         self.check_idle()
         held = self._inputs if ports.kind == "input" else self._outputs
         value = held.get(index)
+        if type(value) is Batch:
+            raise invalid(
+                "get_tensor shall not be used together with batched set_tensors/set_input_tensors. "
+                "Write to the tensors of the batch."
+            )
         if value is None:
             held[index] = _blank(ports, index)
         elif not isinstance(value, Tensor):
@@ -102,7 +112,8 @@ class Request:
 
     def bind(self, ports: Ports, index: int, tensor: Any) -> None:
         self.check_idle()
-        feeding.check_tensor(ports, index, tensor)
+        batched = type(tensor) is Batch and ports.kind == "input"
+        feeding.check_tensor(ports, index, tensor.joined() if batched else tensor)
         (self._inputs if ports.kind == "input" else self._outputs)[index] = tensor
         if ports.kind == "input":
             self._shared.discard(index)
@@ -227,6 +238,8 @@ class Request:
         ports = self.shape.inputs
         given = feeding.gather(ports, inputs)
         self._left_in_the_parent()
+        if self.states.lent:
+            self.states.write_back()
         if self._running.setdefault(0, control) is not control:
             raise _busy()
         if len(given) < len(ports.natives):  # with none at all, the last run is repeated
@@ -247,7 +260,8 @@ class Request:
             self._inputs[index] = value
             self._bound.discard(index)
             (self._shared.discard if isinstance(value, Tensor) else self._shared.add)(index)
-        elif index not in self._bound:
+        elif index not in self._bound or type(self._inputs[index]) is Batch:
+            self._bound.discard(index)
             self._inputs[index] = tensors.copy_of(value) if type(value) is Packed else value.copy()
             self._shared.discard(index)
         elif index in self._shared and tuple(self._inputs[index].shape) != value.shape:

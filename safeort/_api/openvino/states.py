@@ -7,38 +7,72 @@ from typing import Any
 
 from safeort._api.openvino.checked import invalid
 from safeort._api.openvino.feeding import Tensor
+from safeort._model import values
 from safeort._runtimes.openvino import tensors
 
-Invoker = Callable[..., Any]
+
+class States:
+    """The variables that one request sees. `invoke` calls a method of the native request.
+
+    OpenVINO lets a program write into a variable's tensor. The real one may be in a worker, so the
+    program is lent a copy, and any change to that is written back before the next run.
+    """
+
+    def __init__(self, invoke: Callable[..., Any]) -> None:
+        self._invoke = invoke
+        self.lent: dict[str, tuple[Any, bytes]] = {}  # each with the bytes that it began with
+
+    def query(self, owner: object) -> list[VariableState]:
+        return [VariableState(self, name, owner) for name in self._invoke("query_state")]
+
+    def get(self, name: str) -> Any:
+        if name not in self.lent:
+            tensor = tensors.copy_of(self._invoke("get_state", name))
+            self.lent[name] = tensor, _content(tensor)
+        return self.lent[name][0]
+
+    def set(self, name: str, tensor: Any) -> None:
+        self._invoke("set_state", name, tensors.read(tensor))
+        self.lent.pop(name, None)
+
+    def reset(self, name: str | None = None) -> None:
+        self._invoke(*["reset_state"] if name is None else ["reset_variable", name])
+        self.lent = {other: lent for other, lent in self.lent.items() if name not in (None, other)}
+
+    def write_back(self) -> None:
+        for name, (tensor, before) in list(self.lent.items()):
+            if _content(tensor) != before:
+                self.set(name, tensor)
+        self.lent = {}
+
+
+def _content(tensor: Any) -> bytes:
+    return values.bytes_of(tensor.data).tobytes()
 
 
 class VariableState:
-    """One variable, as one request sees it. `state` is a copy: assign to it to change it."""
+    """One variable, as one request sees it."""
 
-    def __init__(self, invoke: Invoker, name: str, owner: object) -> None:
-        self._invoke = invoke
+    def __init__(self, states: States, name: str, owner: object) -> None:
+        self._states = states
         self._owner = owner  # kept open
         self.name = name
 
     def reset(self) -> None:
         """Go back to the initial value."""
-        self._invoke("reset_variable", self.name)
+        self._states.reset(self.name)
 
     @property
     def state(self) -> Any:
-        """The value, as an `openvino.Tensor`."""
-        return tensors.copy_of(self._invoke("get_state", self.name))
+        """The value, as an `openvino.Tensor`. The next run sees what you write into it."""
+        return self._states.get(self.name)
 
     @state.setter
     def state(self, tensor: Any) -> None:
         if not isinstance(tensor, Tensor):
             kind = type(tensor).__name__
             raise invalid(f"A state is an openvino.Tensor, not {kind}.", "TypeError")
-        self._invoke("set_state", self.name, tensors.read(tensor))
+        self._states.set(self.name, tensor)
 
     def __repr__(self) -> str:
         return f"<safeort.VariableState {self.name!r}>"
-
-
-def states_of(invoke: Invoker, owner: object) -> list[VariableState]:
-    return [VariableState(invoke, name, owner) for name in invoke("query_state")]
