@@ -37,6 +37,7 @@ class SafeOrtError(Exception):
     _raw: tuple[str, ...] = ()  # names of the classes that raw onnxruntime would have raised
     _faulty = False  # a device was refused for crashing, hanging or lying, not for being absent
     _fault: Fault | None = None  # what lies behind it, for recovery
+    _spent = False  # the call may have changed its own input, so it can't be made again
     _summary = ""  # the message without a worker's output, if it has any
 
 

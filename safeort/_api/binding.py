@@ -9,7 +9,7 @@ import numpy as np
 
 from safeort._api.handle import Handle
 from safeort._api.keywords import control_for
-from safeort._api.ortvalue import OrtValue, checked_shape
+from safeort._api.ortvalue import OrtValue, checked_shape, known_by
 from safeort._base import arguments, sync, vendors
 from safeort._base.control import Companion, Control, locked
 from safeort._base.raw_errors import also
@@ -69,12 +69,6 @@ class Bound:
                 f"This IOBinding belongs to generation {self.generation.number}, and the session "
                 f"has been swapped to {self.slot.current.number}. Call session.io_binding() again."
             )
-
-    def share(self, value: object) -> None:
-        """Move a value to where a worker can use it with no copy, if nobody could tell."""
-        model = self.generation.model
-        if model.in_worker and isinstance(value, OrtValue) and (backend := model.gate.open):
-            value._safeort_move(backend.empty)
 
     def run(self, run_options: Any) -> None:
         model, control = self.generation.model, self._plain
@@ -179,14 +173,12 @@ class IOBinding(Handle[Bound]):
     def _safeort_bind_input(self, name: str, value: Any) -> None:
         bound = self._safeort_current()
         bound.feeds.check_one(name, value)
-        bound.share(value)
         bound.inputs[name] = value
         bound.changes += 1
 
     def _safeort_bind_output(self, name: str, place: Any) -> None:
         bound = self._safeort_current()
         bound.feeds.check_output_names([name])
-        bound.share(place)
         bound.outputs[name] = place
         bound.changes += 1
 
@@ -197,9 +189,18 @@ class IOBinding(Handle[Bound]):
         sizes = checked_shape(shape)
         address = arguments.integer("buffer_ptr", address, int(all(sizes)), 2**64 - 1)
         number = values.element_number(element_type)
-        value = None if device_type.lower() == "cpu" else Elsewhere.by_address.get(address)
-        if value is not None and (value.shape(), value.element_type()) == (list(sizes), number):
-            return OrtValue._safeort_of(value)  # the address is one in a worker
+        # A value knows best where it is: after a fall back, one made for a GPU is on the CPU.
+        value = known_by(address)
+        if value is not None and {value.device_name(), device_type.lower()} != {"cpu"}:
+            if (value.shape(), value.element_type()) == (list(sizes), number):
+                return value
+            device_type = value.device_name()
+        if address >= Elsewhere.FIRST_ADDRESS:
+            message = (
+                f"The address bound to {name!r} is that of a value in a worker. Keep that value "
+                "alive, and bind the whole of it, with its own shape and type."
+            )
+            raise also(InvalidInputError, message, "RuntimeError")
         return Pointer(device_type.lower(), device_id, number, sizes, address)
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:

@@ -24,6 +24,7 @@ from safeort._model.settings import (
     Settings,
 )
 from safeort._model.values import Adapter, Holder, Packed
+from safeort._runtimes import locality
 from safeort.errors import InvalidInputError, ModelLoadError, UnsupportedError
 
 T = TypeVar("T")
@@ -373,10 +374,9 @@ def _initializer(value: Any) -> Any:
         value = value._safeort_content
     elif vendors.is_raw(value, "OrtValue"):
         value = values.content_of(value)
+    value = locality.localize("An initializer", value, locality.Reach())  # any device may load it
     if isinstance(value, np.ndarray):
         return np.array(value, value.dtype.newbyteorder("="), order="C")
     if isinstance(value, Packed):
         return value._replace(data=value.data.copy())
-    if vendors.is_raw(value, "OrtValue"):
-        return value  # on a device
     raise TypeError(f"An initializer is an OrtValue or an array, not {type(value).__name__}")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import sys
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,12 @@ from safeort._base.raw_errors import also
 from safeort._model import values
 from safeort._model.signature import ELEMENT_NAMES
 from safeort._model.values import Array, Elsewhere, Holder, Packed
+from safeort._runtimes.locality import is_on_a_device
 from safeort.errors import InvalidInputError, UnsupportedError
+
+# The content of each value whose address has been asked for. What is bound by such an address can
+# then be copied, if the session turns out to run somewhere else.
+_by_address: dict[int, weakref.ref[Any]] = {}
 
 
 class OrtValue(Holder):
@@ -26,8 +32,6 @@ class OrtValue(Holder):
     device is made where the newest session on that device runs. If that is a worker, the value
     stays there between runs, and raises StaleHandleError once that worker has ended.
     """
-
-    _safeort_addressed = False
 
     def __init__(self, ortvalue: Any, numpy_obj: Any = None) -> None:
         if vendors.is_raw(ortvalue, "OrtValue") and not hasattr(ortvalue, "_ortvalue"):
@@ -114,20 +118,6 @@ class OrtValue(Holder):
             raise UnsupportedError("This onnxruntime takes DLPack from the CPU only. Upgrade it.")
         return cls(_raw_class().from_dlpack(data))
 
-    def _safeort_move(self, allocate: Callable[..., Array]) -> None:
-        """Move a large array that only this value can reach, and whose address nobody has."""
-        array = self._safeort_content
-        if type(array) is not np.ndarray or array.nbytes <= values.SMALL or self._safeort_addressed:
-            return
-        holder = [unshared := np.empty(1).view()]  # held as `array` must be, and by nothing more
-        owns = type(array.base) is np.ndarray and array.base.flags.owndata
-        alone = owns and _references(array) == _references(unshared)
-        del holder
-        if alone and array.flags.writeable:
-            moved = allocate(array.shape, array.dtype)
-            moved[...] = array
-            self._safeort_content = moved
-
     def _safeort_raw(self) -> Any:
         """The raw value that this one wraps, or what stands for one in a worker."""
         content = self._safeort_content
@@ -156,8 +146,8 @@ class OrtValue(Holder):
         """Copy in an array or OrtValue that has the same type and number of elements."""
         if raw := self._safeort_raw():
             source = data._safeort_content if isinstance(data, Holder) else data
-            if isinstance(source, Elsewhere) and not isinstance(raw, Elsewhere):
-                source = source.numpy()
+            if _is_on_another_device(source, raw):
+                source = placing.read(source)
             elif isinstance(source, Packed) and not isinstance(raw, Elsewhere):
                 source = _as_raw(data)
             elif isinstance(source, np.ndarray | np.generic) or not isinstance(data, Holder):
@@ -182,11 +172,14 @@ class OrtValue(Holder):
 
     def data_ptr(self) -> int:
         """The address of the tensor's first element. It is valid while this value lives."""
-        if raw := self._safeort_raw():
-            return int(raw.data_ptr())
-        self._safeort_addressed = True
-        tensor = self._safeort_tensor("data_ptr")
-        return int((tensor.data if isinstance(tensor, Packed) else tensor).ctypes.data)
+        if content := self._safeort_raw():
+            address = int(content.data_ptr())
+        else:
+            tensor = self._safeort_tensor("data_ptr")
+            content = tensor.data if isinstance(tensor, Packed) else tensor
+            address = int(content.ctypes.data)
+        _by_address[address] = weakref.ref(content, functools.partial(_by_address.pop, address))
+        return address
 
     def device_name(self) -> str:
         """Where the value is, such as "cpu" or "cuda"."""
@@ -253,8 +246,13 @@ class OrtValue(Holder):
 
     # What onnxruntime's own code reads from a value, for when it is handed one of ours.
 
-    _session = None
-    _is_webgpu_buffer = False
+    @property
+    def _session(self) -> Any:
+        return getattr(self._safeort_content, "_session", None)
+
+    @property
+    def _is_webgpu_buffer(self) -> bool:
+        return bool(getattr(self._safeort_content, "_is_webgpu_buffer", False))
 
     @property
     def _ortvalue(self) -> Any:
@@ -264,8 +262,17 @@ class OrtValue(Holder):
         return self._ortvalue
 
 
-def _references(view: Array) -> tuple[int, int]:
-    return sys.getrefcount(view), sys.getrefcount(view.base)
+def known_by(address: int) -> OrtValue | None:
+    """The value whose `data_ptr` that was, if it is still alive."""
+    reference = _by_address.get(address)
+    content = reference and reference()
+    return None if content is None else OrtValue._safeort_of(content)
+
+
+def _is_on_another_device(source: Any, target: Any) -> bool:
+    if isinstance(source, Elsewhere):
+        return not isinstance(target, Elsewhere)
+    return is_on_a_device(source) and source.device_name() != target.device_name()
 
 
 def _as_raw(value: Any) -> Any:
@@ -273,6 +280,8 @@ def _as_raw(value: Any) -> Any:
     from safeort._runtimes.onnxruntime.native_options import native_value
 
     content = value._safeort_content
+    if isinstance(content, Elsewhere):
+        raise UnsupportedError("This value is in a worker. Give a raw session its numpy() instead.")
     if "_safeort_view" not in vars(value) or isinstance(content, Packed):  # which is a copy
         value._safeort_view = native_value(content)
     return value._safeort_view

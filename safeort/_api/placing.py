@@ -15,7 +15,7 @@ from safeort._model import values
 from safeort._model.recipe import short_name
 from safeort._model.signature import DTYPES, ELEMENT_NAMES
 from safeort._model.values import Array, Elsewhere
-from safeort._runtimes import failures, serialized
+from safeort._runtimes import failures, locality, serialized
 from safeort.errors import InferenceError, SafeOrtError
 
 
@@ -52,7 +52,7 @@ def in_a_worker(shape: tuple[int, ...], element_type: int, device_type: str, *id
 
 
 def here(make: Callable[..., Any], *arguments: object) -> Any:
-    return serialized.guard(serialized.exclusively(make, *arguments))
+    return serialized.guard(locality.use(make, *arguments))
 
 
 def zeros(size: int) -> Array:
@@ -67,9 +67,9 @@ def zeros(size: int) -> Array:
 
 def touch(value: object, method: Callable[..., Any], *arguments: object) -> Any:
     """A device in this process may take one call at a time."""
-    if isinstance(value, Elsewhere):
+    if not locality.is_on_a_device(value):
         return method(*arguments)
-    return serialized.exclusively(method, *arguments)
+    return locality.use(method, *arguments)
 
 
 def read(value: Any) -> Any:

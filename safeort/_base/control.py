@@ -42,11 +42,12 @@ class Control:
     RunOptions, whose `terminate` can only be polled. A `companion` names what the backend keeps
     for this caller between calls. A call that goes `alone` shares its worker with no other.
     Nothing but a close ever stops a `plain` one, so it can serve one call after another.
+    A `quiet` one logs nothing, since it will be made again if it fails.
     """
 
     __slots__ = (
         "__weakref__", "_hook", "_lock", "alone", "companion", "deadline", "options", "plain",
-        "raw", "reason", "timeout", "what",
+        "quiet", "raw", "reason", "timeout", "what",
     )  # fmt: skip
 
     def __init__(self, timeout: float | None = None, what: Literal["run", "load"] = "run") -> None:
@@ -56,7 +57,7 @@ class Control:
         self.options: Any = None
         self.raw: Any = None
         self.companion: Companion | None = None
-        self.alone = self.plain = False
+        self.alone = self.plain = self.quiet = False
         self.reason: Reason | None = None
         self._hook: Callable[[], object] | None = None
         self._lock = sync.Lock()

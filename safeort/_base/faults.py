@@ -20,7 +20,6 @@ Fault = (
         "late",  # the worker was ended as soon as a run was late
         "hang",  # it was ended after it had been given ample time
         "wedged",  # likewise, and no run had succeeded since the last one was ended
-        "spent",  # the call may have changed its own input, so it can't be made again
     ]
 )
 

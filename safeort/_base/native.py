@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 CGROUPS = "/sys/fs/cgroup"
+_MACHINE_CORES = os.cpu_count()
 
 
 @functools.cache
@@ -40,6 +41,7 @@ def skip_static_destructors() -> None:
     """
     if on_exit := libc_function("on_exit"):
         on_exit(libc_function("_exit"), None)
+        libc_function("__cxa_atexit")(libc_function("fflush"), None, None)  # as `exit` would
 
 
 def park_unwound_threads() -> None:
@@ -56,6 +58,11 @@ def usable_cores() -> int:
     if sys.platform == "linux":
         return min(len(os.sched_getaffinity(os.getpid())), _quota())
     return getattr(os, "process_cpu_count", os.cpu_count)() or 1
+
+
+def confined() -> bool:
+    """Whether the process may use only some of the cores. onnxruntime counts them all."""
+    return usable_cores() != _MACHINE_CORES
 
 
 @functools.cache

@@ -35,7 +35,9 @@ def remember(recipe: Recipe, target: Target, reason: str) -> None:
 
 def why_left(recipe: Recipe, target: Target) -> str | None:
     """The reason that `remember` was given, if it still holds."""
-    if target.fake or not store.paths("left-"):
+    # The key can be costly: for an `openvino.Model`, it means turning the model into IR.
+    devices = (_holder(path).get("device") for path in store.paths("left-"))
+    if target.fake or target.name not in devices:
         return None
     return _recall("left", _key(recipe, target))
 
@@ -118,7 +120,7 @@ class Marker:
 
 
 def _holder(path: str) -> dict[str, Any]:
-    """What a marker says of its process and its model."""
+    """What a marker or a record says of its process and its model."""
     return (store.parse(store.read(path), VERSION) or ({}, 0))[0]
 
 

@@ -47,11 +47,12 @@ def vet(
 
 def _heed_history(recipe: Recipe, step: Step, abort: Sequence[Switch], probing: Probing) -> None:
     """Refuse a device that this model has had to leave before, if a later one works."""
-    reason = crash_memory.why_left(recipe, step.target)
+    order = [each.target for each in steps_for(recipe)]
+    rest = order[order.index(step.target) + 1 :] if step.target in order else []
+    reason = crash_memory.why_left(recipe, step.target) if rest else None
     if reason is None or screening.among(step.target.name, screening.declared_fake):
         return
-    order = [each.target for each in steps_for(recipe)]
-    for later in order[order.index(step.target) + 1 :] if step.target in order else ():
+    for later in rest:
         with contextlib.suppress(DeviceUnavailableError):
             _check(recipe, later, abort, probing)
             break

@@ -13,6 +13,7 @@ from safeort._engine.gate import SHUT, Gate
 from safeort._model.recipe import Plan, Recipe, Target
 from safeort._model.settings import Environment
 from safeort._runtimes.protocol import Hooks, warm
+from safeort._runtimes.serialized import Device
 
 if TYPE_CHECKING:
     from safeort._workers.pool import Pool
@@ -25,15 +26,10 @@ class Origin:
         self.launch = launch
 
 
-class _Drivers:
-    used = False  # this process has loaded a model on an accelerator
-    forked = False  # or its parent had, and a driver doesn't survive a fork
-
-
 def needs_worker(recipe: Recipe, target: Target) -> bool:
     if recipe.plan.isolated or _runtimes.lost_to_fork(target.runtime):
         return True
-    if _Drivers.forked and target.accelerated and not target.fake:
+    if Device.forked and target.accelerated and not target.fake:
         return True
     return recipe.plan.auto and crash_memory.needs_worker(recipe, target)
 
@@ -53,7 +49,7 @@ class Load(NamedTuple):
     def _here(self, control: Control) -> Gate:
         recipe, target, hooks, _ = self
         marker = crash_memory.enter(recipe, target) if recipe.plan.auto else None
-        _Drivers.used |= target.accelerated and not target.fake
+        Device.used |= target.accelerated and not target.fake
         hooks.progress("loading")
         backend = None
         try:
@@ -109,7 +105,6 @@ class Loads:
 
     @classmethod
     def after_fork(cls) -> None:
-        _Drivers.forked = _Drivers.used
         cls.gate.disown()
         cls.gate = Gate(_Nothing())
 

@@ -41,7 +41,6 @@ TABLE: dict[Fault | None, Remedy] = {
     "absent": Remedy(Then.WAIT),
     "bystander": Remedy(Then.REPEAT),
     "suspect": Remedy(Then.REPEAT_ALONE),
-    "spent": Remedy(Then.RAISE),
     "crash": Remedy(Then.RETRY, 1),
     "killed": Remedy(Then.RETRY, 1),
     "rehearsed": Remedy(Then.RETRY, 1),
@@ -56,6 +55,7 @@ TABLE: dict[Fault | None, Remedy] = {
 _MOST_REPEATS = 50  # for one call, in case other calls never stop ending its worker
 _MOST_RENEWALS = 8
 _SAME_TROUBLE = 60.0
+_SPENT = "The run was not repeated, since it may have half updated a value that is its own input."
 _STATE_LOST = "The model's state was lost, so the next run starts a new sequence."
 
 
@@ -149,7 +149,13 @@ class Recovery:
             attempt.retries += 1
             again = attempt.retries <= model.plan.retries
         else:
-            return then is not Then.RAISE and _displaced(then, attempt, control)
+            again = then is not Then.RAISE and _displaced(then, attempt, control)
+        if again and error._spent:
+            other = " Another call was to blame." if error._fault == "bystander" else ""
+            error.args = (f"{_SPENT}{other} {error}",)
+            return False
+        if then not in (Then.RENEW, Then.RETRY):
+            return again
         state = self._state_for(call, control) if model.stateful else None
         if state is not None and state.state_in is not None and gate.open is None:
             state.state_in = None

@@ -19,8 +19,7 @@ from typing import Any
 from safeort._base import sync, vendors
 from safeort._base.descriptors import Descriptor
 from safeort._base.raw_errors import also
-from safeort._model import staging
-from safeort._model.blob import Blob
+from safeort._model.blob import Blob, scratch_folder
 from safeort._model.snapshot import Snapshot
 from safeort.errors import ModelLoadError
 
@@ -52,20 +51,22 @@ def native(snapshot: Snapshot) -> Any:
 
 def serialize(model: Any) -> tuple[Blob, Blob]:
     """The XML and the weights. Whoever reads them must call `restore`."""
+    import tempfile
+
     model = _with_note(model)
-    stage = staging.Stage({})
-    paths = [os.path.join(stage.folder, name) for name in ("model.xml", "model.bin")]
-    files: list[Descriptor] = []
-    try:
-        if sys.platform == "linux" and _HAS_MEMORY_FILES:
+    in_memory = sys.platform == "linux" and _HAS_MEMORY_FILES
+    # The links take no room, so they can go where a container always lets us write.
+    parent = "/dev/shm" if in_memory and os.access("/dev/shm", os.W_OK) else scratch_folder()
+    with tempfile.TemporaryDirectory(prefix="safeort-", dir=parent) as folder:
+        paths = [os.path.join(folder, name) for name in ("model.xml", "model.bin")]
+        files: list[Descriptor] = []
+        if sys.platform == "linux" and in_memory:
             for path in paths:
                 files.append(Descriptor(os.memfd_create, "safeort-model"))
                 os.symlink(f"/proc/self/fd/{files[-1].fileno()}", path)
         vendors.openvino().serialize(model, *paths)
         xml, weights = map(_adopt, files) if files else map(_read, paths)
-        return xml, weights
-    finally:
-        stage.remove()
+    return xml, weights
 
 
 def restore(model: Any) -> Any:

@@ -11,14 +11,16 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from safeort._model.operators import BUILT_IN, Operators
 from safeort._model.signature import ELEMENT_NAMES, Dimension, Port, Signature
 
 Span = tuple[int, int]
 
 # For each message, the fields that can lead to a tensor.
 _CHILDREN = {
-    "model": {7: "graph", 25: "function"},
-    "function": {7: "node"},
+    "model": {7: "graph", 20: "training", 25: "function"},
+    "training": {1: "graph", 2: "graph"},
+    "function": {7: "node", 11: "attribute"},
     "graph": {1: "node", 5: "tensor", 15: "sparse"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
@@ -87,11 +89,24 @@ class OnnxFile:
         found = {self._text(e, 1): self._number(e, 2) or 0 for e in self._all(self._whole, 8)}
         return {"" if name == "ai.onnx" else name: version for name, version in found.items()}
 
-    def has_seed(self) -> bool:
-        """Whether any node, in a subgraph or a function too, has an attribute called "seed"."""
-        nodes = self._all(self._last(self._whole, 7) or (0, 0), 1)
-        parts = (self._data[start:end] for start, end in (*nodes, *self._all(self._whole, 25)))
-        return any(re.search(rb"\x0a\x04seed", part) for part in parts)
+    def operators(self) -> Operators:
+        """Those of every graph and function, but not the calls of the model's own functions."""
+        found: set[tuple[str, str]] = set()
+        self._collect("model", self._whole, found)
+        own = {(self._text(each, 10), self._text(each, 1)) for each in self._all(self._whole, 25)}
+        # In a domain of the runtime's own, its operator of that name would be used instead.
+        return frozenset(found - {each for each in own if each[0] not in BUILT_IN})
+
+    def _collect(self, kind: str, span: Span, found: set[tuple[str, str]]) -> None:
+        names = {4: "", 7: ""}  # a node's operator and its domain
+        for number, value, _, _ in self._records(span):
+            if isinstance(value, tuple):
+                if kind == "node" and number in names:
+                    names[number] = self._bytes(value).decode(errors="replace")
+                elif _CHILDREN[kind].get(number, "tensor") not in ("tensor", "sparse"):
+                    self._collect(_CHILDREN[kind][number], value, found)
+        if kind == "node":
+            found.add((names[7], names[4]))
 
     def signature(self) -> Signature:
         graph = self._last(self._whole, 7) or (0, 0)

@@ -1,5 +1,6 @@
 """What a loaded model says about itself, as plain data that holds nothing native."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,16 @@ class Placement(NamedTuple):
     providers: dict[str, dict[str, str]]  # in order of preference, each with its options
     stateful: bool = False  # runs change the model, so it can't be reloaded or duplicated
     concurrent: bool = True  # or else its calls take turns with all others of that kind
+
+    @property
+    def captures(self) -> bool:
+        """Whether a provider records a run's commands, and replays them on the same memory."""
+        return any(
+            re.search("graph_?capture|(cuda|hip)_graph", key, re.IGNORECASE)
+            for options in self.providers.values()
+            for key, value in options.items()
+            if str(value).lower() in ("1", "true")
+        )
 
 
 class NodeArg:

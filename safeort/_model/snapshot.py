@@ -16,7 +16,8 @@ from safeort._base import sync
 from safeort._base.raw_errors import also
 from safeort._model import sniff, sources
 from safeort._model.blob import SMALL, Blob, Span
-from safeort._model.onnx_file import OnnxFile, Unread
+from safeort._model.onnx_file import MalformedError, OnnxFile, Unread
+from safeort._model.operators import Operators
 from safeort._model.sniff import Contents, Problem
 from safeort._model.sources import Places
 from safeort._model.sources import Stamp as Stamp
@@ -99,10 +100,17 @@ class Snapshot(NamedTuple):
         parts = {name: weights[start : start + size] for name, (start, size) in self.files.items()}
         return OnnxFile(self.model.view()).inlined(parts.get)
 
-    def has_seed(self) -> bool:
-        """Whether the model is known to draw a fixed sequence of random numbers."""
-        known = self.format == "onnx" and self.copied and self.problem is None
-        return known and OnnxFile(self.model.view()).has_seed()
+    def operators(self) -> Operators | None:
+        """None unless it is an ONNX model that can be read."""
+        if self.format != "onnx" or self.problem is not None:
+            return None
+        with contextlib.suppress(OSError, MalformedError, RecursionError):
+            if self.copied or self.origin is None:
+                return OnnxFile(self.model.view()).operators()
+            with open(self.origin, "rb") as file:
+                found = OnnxFile(Unread(file)).operators()
+            return None if self.changed() else found
+        return None
 
     def explain(self, device: str, message: str) -> tuple[str, tuple[str, ...]]:
         """What to say when a runtime fails with `message`, and onnxruntime's classes for it."""

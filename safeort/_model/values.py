@@ -2,11 +2,12 @@
 
 import ctypes
 import math
-import weakref
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeort._base import vendors
 from safeort._model.signature import DTYPES, ELEMENT_NAMES, ELEMENT_NUMBERS
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -39,11 +40,15 @@ class OnDevice(NamedTuple):
     device_id: int
 
 
+Extent = tuple[object, int, int]  # whose memory it is, the first address and the one after the last
+
+
 class Elsewhere:
     """A tensor on a device in another process. It has the methods of onnxruntime's OrtValue."""
 
-    # Those whose address has been asked for, so that they can be bound by it.
-    by_address: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
+    # Its `data_ptr` is a made-up address from here up, where no process has real memory.
+    FIRST_ADDRESS = 1 << 62
+    extent: Extent
 
     def numpy(self) -> Any:
         raise NotImplementedError
@@ -133,18 +138,32 @@ def content_of(raw: Any, *, keep_alive: bool = True) -> Any:
     return Packed(bytes_of(view).copy(), element_type, tuple(raw.shape()))
 
 
-def overlap(inputs: dict[str, Any], outputs: dict[str, Any]) -> bool:
+def extent(value: Any) -> Extent | None:
+    """The memory that a tensor lies in. None for anything else, and for an empty tensor."""
+    if isinstance(value, Packed):
+        value = bytes_of(value)
+    if isinstance(value, np.ndarray):
+        start = end = value.__array_interface__["data"][0]
+        for size, stride in zip(value.shape, value.strides, strict=True):
+            start, end = start + min(0, (size - 1) * stride), end + max(0, (size - 1) * stride)
+        return ("cpu", start, end + value.itemsize) if value.size else None
+    if isinstance(value, Elsewhere):
+        return value.extent
+    if vendors.is_raw(value, "OrtValue") and value.is_tensor():
+        shape = tuple(value.shape())
+        value = Pointer(value.device_name(), 0, value.element_type(), shape, value.data_ptr())
+    if not isinstance(value, Pointer):
+        return None
+    handle = value.device_type in ("dml", "webgpu")  # whose addresses only name a buffer
+    size = 1 if handle else byte_size(value.element_type, value.shape)
+    return value.device_type, value.address, value.address + size
+
+
+def overlap(inputs: Iterable[Any], places: Iterable[Any]) -> bool:
     """Whether a run writes to any of its own inputs."""
-
-    def memory(value: Any) -> Any:
-        if isinstance(value, Pointer) and value.device_type == "cpu":
-            value = at_address(value.address, value.element_type, value.shape)
-        return value.data if isinstance(value, Packed) else value
-
-    def shared(first: Any, second: Any) -> bool:
-        if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-            return np.may_share_memory(first, second)
-        return first is second or (type(first) is type(second) is Pointer and first == second)
-
-    places = [memory(place) for place in outputs.values() if place is not None]
-    return any(shared(value, place) for value in map(memory, inputs.values()) for place in places)
+    written = list(filter(None, map(extent, places)))
+    return any(
+        memory == other and start < other_end and other_start < end
+        for memory, start, end in filter(None, map(extent, inputs))
+        for other, other_start, other_end in written
+    )

@@ -20,6 +20,8 @@ class Device:
     """
 
     lock = sync.Lock()
+    used = False  # this process has loaded a model on an accelerator
+    forked = False  # or its parent had, and a driver doesn't survive a fork
     kept: list[object] = [object()]  # noqa: RUF012 - the first shows what "unused" looks like
 
 
@@ -45,6 +47,7 @@ def _free_unused() -> None:
 
 def _after_fork() -> None:
     native.leak(Device.kept)
+    Device.forked = Device.used
     Device.lock, Device.kept = sync.Lock(), [object()]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 from collections.abc import Callable, Sequence
 from os import getpid
@@ -30,7 +29,6 @@ from safeort._workers.runs import Runs
 from safeort.errors import ModelLoadError, SafeOrtError, UnsupportedError, WorkerCrashedError
 
 _UNLOAD = 3.0
-_MACHINE_CORES = os.cpu_count()
 _ON_EVERY_WORKER = (*SETUP_CALLS, "release_captured_graph")
 
 
@@ -193,20 +191,20 @@ class IsolatedBackend(Backend):
                 return found
 
             try:
-                signature, placement, owner.packages = worker.call(claim, owner, control, load)
+                found = worker.call(claim, owner, control, load)
+                signature, placement, owner.packages, guessing = found
             except ModelLoadError as error:
                 raise _with_advice(error) from error.__cause__
         owner.closing.check()
         if not hasattr(self, "signature"):
-            held = self._snapshots
-            self._runs = Runs(
-                self._number, owner, signature, lambda: any(s.has_seed() for s in held)
-            )
+            self._runs = Runs(self._number, owner, signature, guessing)
             self._feeds = Feeds(signature)
             self.signature, self.placement = signature, placement
             self._stateful, owner.device = placement.stateful, placement.device
             self._claim = turns.FREE if placement.concurrent else turns.DEVICE
             self._plan = self._plan._replace(reloading=True)
+        if placement.stateful:
+            worker.stateful.add(self._number)
         if (feed := self._hooks.warmup()) is not None:
             self._hooks.progress("warming")
             warm = messages.Warm(self._number, self._feeds.check(feed))
@@ -222,6 +220,7 @@ class IsolatedBackend(Backend):
             self._loaded.pop(worker, None)
             self._ready = [each for each in self._ready if each is not worker]
         self._owner.cold.discard(worker.pid)
+        worker.stateful.discard(self._number)
         return held
 
     def died(self, worker: Process) -> None:
@@ -236,9 +235,6 @@ class IsolatedBackend(Backend):
     def moved(self) -> bool:
         gone = self._owner.closing.reason is not None or not hasattr(self, "signature")
         return self._failed or gone or self.whole()
-
-    def rooted_in(self, worker: Process) -> bool:
-        return self._stateful and worker in self._loaded
 
     def spoil(self) -> None:
         for worker in list(self._loaded):
@@ -301,8 +297,7 @@ class IsolatedBackend(Backend):
 
 def _for_worker(plan: Plan, workers: int) -> Plan:
     options, cores = portable(plan.options, "to a worker"), native.usable_cores()
-    # Left to themselves, the runtimes count the machine's cores.
-    if not options.values.get("intra_op_num_threads") and (workers > 1 or cores != _MACHINE_CORES):
+    if not options.values.get("intra_op_num_threads") and (workers > 1 or native.confined()):
         threads = {"intra_op_num_threads": max(1, cores // workers)}
         options = options._replace(values=options.values | threads)
     return plan.bare()._replace(options=options, warmup=None)

@@ -23,7 +23,7 @@ from safeort._base import native
 from safeort._base.control import Control
 from safeort._model.settings import Settings
 from safeort._model.values import Array
-from safeort._workers import codec, memory, roaming
+from safeort._workers import codec, forecast, memory, roaming
 from safeort._workers.errand import Errand
 from safeort._workers.page import ASKED, AWAKE, QUICK, REPLIED, TAKEN, UNUSUAL, WHICH, WRITTEN
 
@@ -215,7 +215,7 @@ class Repertoire:
             return backend.run(names, feed, control), True
         if control is not None:
             control.companion = standing.companion
-        results = backend.run_into(places, feed, control or standing)
+        results = forecast.run(backend, "run", places, feed, control or standing)
         pairs = zip(results, places.values(), strict=True) if type(results) is list else ()
         return results, all(place is None or result is place for result, place in pairs)
 

@@ -2,7 +2,7 @@
 
 Inputs of the same shapes give outputs of the same shapes, and inputs that grow by the same step, as
 a decoder's do, give outputs that do too. A wrong guess costs a second run, so guessing stops for a
-model that proves either rule wrong.
+model that proves either rule wrong, and never starts where a second run could be noticed.
 """
 
 from __future__ import annotations
@@ -10,13 +10,20 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from safeort._base.control import Control
+from safeort._model.operators import is_pure
+from safeort._model.recipe import Recipe, Target
+from safeort._model.settings import Environment, Settings
+from safeort._model.signature import Placement
+from safeort._runtimes.protocol import Backend, Feed
 from safeort._workers import page
+from safeort.errors import SafeOrtError
 
 Shape = tuple[int, ...]
 Layout = list[tuple[Shape, np.dtype[Any]]]
@@ -36,9 +43,7 @@ class Guess(NamedTuple):
 class Forecast:
     """Threads may race here: each step reads or replaces a whole value."""
 
-    def __init__(self, seeded: Callable[[], bool]) -> None:
-        """`seeded` says whether the model draws random numbers that a second run would use up."""
-        self._seeded: Callable[[], bool] | None = seeded
+    def __init__(self) -> None:
         self._seen: dict[tuple[tuple[str, ...], Shape], Layout] = {}
         self._recent: tuple[Guess, ...] = ()  # the last two runs, with the layouts that they had
         self._regular = True
@@ -81,13 +86,42 @@ class Forecast:
             self._regular &= not wrong or guess.grown
         if not bound and sum(result.nbytes for result in results) <= page.SMALL:
             return
-        if (seeded := self._seeded) is not None:
-            self._regular &= not seeded()
-            self._seeded = None
         if len(self._seen) >= _REMEMBERED:
             self._seen = {}
         self._seen[guess.names, guess.sizes] = layout
         self._recent = (*self._recent[-1:], guess._replace(layout=layout))
+
+
+def is_invisible(recipe: Recipe, target: Target, placement: Placement) -> bool:
+    """In the worker: whether nobody could tell that a guess about this model had been wrong."""
+    if target.runtime == "openvino":
+        return True  # its results are copied to their places, so it never runs twice
+    plan, options = recipe.plan, recipe.plan.options
+    watched = is_verbose(options) or Environment.settings.log_severity_level in (0, 1)
+    watched |= bool(options.values.get("enable_profiling")) or plan.options_from_model
+    if watched or placement.captures or options.arguments("register_custom_ops_library"):
+        return False
+    return is_pure(recipe.snapshot.operators())
+
+
+def is_verbose(options: Settings | None) -> bool:
+    return options is not None and options.values.get("log_severity_level") in (0, 1)
+
+
+def run(
+    backend: Backend, asked: str, places: dict[str, Any], feed: Feed, control: Control
+) -> Sequence[Any]:
+    """In the worker: run into the guessed `places`. If that fails, make the call that was asked."""
+    try:
+        control.quiet = True
+        return backend.run_into(places, feed, control)
+    except SafeOrtError:
+        control.check()
+    finally:
+        control.quiet = False
+    if asked == "run":
+        return backend.run(list(places), feed, control)
+    return backend.run_into(dict.fromkeys(places), feed, control)
 
 
 def worth_binding(shape: Shape, dtype: np.dtype[Any]) -> bool:

@@ -27,6 +27,7 @@ PATIENCE = 3.0  # for a slow run to finish, besides twice its timeout
 _COMPILING = 60.0  # the most that it gets if the worker goes on computing, as a compiler does
 _DOUBT = 300.0  # for how long after a late run an accelerator's next one is given that time
 _FOR_OTHERS = {"run": 1.0, "load": 10.0}  # for a cancelled call, if other models share the worker
+_FOR_STATE = 300.0  # or if the worker keeps a state, or values on a device
 
 
 def abandon(lane: Lane, claim: int, control: Control | None) -> None:
@@ -76,6 +77,8 @@ def _patience(lane: Lane, errand: Errand, missed: Control | None) -> float:
         if not errand.rehearsed:
             owner.missed_at = time.perf_counter()
         patience = PATIENCE + 2 * (missed.timeout or 0) if excused else 0
+    elif missed is None and lane.process.irreplaceable():
+        patience = _FOR_STATE
     else:
         patience = _FOR_OTHERS.get(errand.phase, 0) if owner.shared and missed is None else 0
     return 0 if errand.rehearsed or errand.writes == "host" or lane.page is None else patience

@@ -85,6 +85,7 @@ class Run(NamedTuple):
     companion: int
     rehearse: bool  # the same will probably be asked again, so keep it as a routine
     stoppable: bool  # and that routine needs a Control
+    guessed: str = ""  # if the places are a forecast's: the backend's method that was asked for
 
 
 class Warm(NamedTuple):

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from safeort._base import vendors
 from safeort._base.control import Companion, Control
 from safeort._model import values
 from safeort._model.raw_options import read_raw
 from safeort._model.recipe import portable
 from safeort._model.settings import Settings
 from safeort._model.values import Adapter, Array, Packed, Pointer
+from safeort._runtimes import locality
 from safeort._workers import interpreter, memory, messages, page, replies, turns
 from safeort._workers.codec import GarbageError
 from safeort._workers.errand import Errand, Owner
@@ -60,8 +60,8 @@ class Parcel:
         if isinstance(value, Resident):
             return self.refer_to(value) or self.pack(value.numpy())
         if type(value).__module__.startswith("onnxruntime."):
-            if vendors.is_raw(value, "OrtValue") and value.is_tensor():  # on a device, in the host
-                return self.pack(value.numpy())
+            if locality.is_on_a_device(value):
+                return self.pack(locality.use(value.numpy))
             raise UnsupportedError(
                 f"A {type(value).__name__} can't cross to a worker: only dense tensors, sequences "
                 "and maps can. Use an in-process session for it."

@@ -41,9 +41,6 @@ class Tenant(Protocol):
     def moved(self) -> bool:
         """Whether that has been done, or has failed."""
 
-    def rooted_in(self, worker: Process) -> bool:
-        """Whether ending `worker` would lose something that can't be loaded again."""
-
 
 class Pool:
     """Closing takes no lock. It sets its flag and then ends the workers, and `staff` adds a worker
@@ -196,8 +193,7 @@ class Pool:
         for worker in self._alive() if sync.passed(self._weigh_after) else ():
             if not worker.served or system.resident_bytes(worker.pid) <= limit:
                 continue
-            rooted = any(tenant.rooted_in(worker) for tenant in self.tenants.items())
-            if rooted or worker.ledger.holds_device_values():
+            if worker.irreplaceable():
                 continue
             before = self._alive()
             with contextlib.suppress(SafeOrtError):

@@ -51,6 +51,7 @@ class Process:
         self._idle: list[Lane] = []
         self.started = False  # it has answered
         self.served = False  # a run
+        self.stateful: set[int] = set()  # the models whose state it keeps
         self._tail = b""
 
     # Starting.
@@ -211,6 +212,10 @@ class Process:
             raise self.death.for_caller(lane, owner)
         if control is not None:
             control.check()
+
+    def irreplaceable(self) -> bool:
+        """Whether ending it would lose something that can't be loaded again."""
+        return bool(self.stateful) or self.ledger.holds_device_values()
 
     def load(self) -> float:
         """How busy it is, for choosing among workers."""

@@ -182,11 +182,11 @@ def _shape(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def loaded(signature: Signature, placement: Placement) -> str:
-    return json.dumps([signature, placement, vendors.imported_versions()])
+def loaded(signature: Signature, placement: Placement, guessing: bool) -> str:
+    return json.dumps([signature, placement, vendors.imported_versions(), guessing])
 
 
-def read_loaded(results: list[Any]) -> tuple[Signature, Placement, dict[str, str]]:
+def read_loaded(results: list[Any]) -> tuple[Signature, Placement, dict[str, str], bool]:
     """The reply to a load."""
 
     def port(fields: Any) -> Port:
@@ -207,10 +207,11 @@ def read_loaded(results: list[Any]) -> tuple[Signature, Placement, dict[str, str
             [list(inputs), list(outputs), list(overridable), dict(metadata)],
             [str(device), dict(providers), bool(stateful), bool(concurrent)],
             dict(versions),
+            bool(guessing),
         ] if metadata.keys() <= vars(ModelMetadata()).keys() and all(
             isinstance(options, dict) for options in providers.values()
         ):
             first, second, third = (tuple(map(port, p)) for p in (inputs, outputs, overridable))
             placement = Placement(device, providers, stateful, concurrent)
-            return Signature(first, second, third, metadata), placement, versions
+            return Signature(first, second, third, metadata), placement, versions, guessing
     raise GarbageError("a malformed signature")

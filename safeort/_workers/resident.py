@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from safeort._base import forks
+from safeort._base import forks, sync
+from safeort._model import values
 from safeort._model.signature import ELEMENT_NAMES
-from safeort._model.values import Elsewhere
+from safeort._model.values import Elsewhere, Pointer
 from safeort._workers import messages
 from safeort.errors import StaleHandleError, UnsupportedError, WorkerCrashedError
 
@@ -15,6 +16,14 @@ if TYPE_CHECKING:
     from safeort._workers.process import Process
 
 Touch = Callable[[Callable[[Callable[[Any], Any]], messages.Body]], list[Any]]
+
+
+class _Addresses:
+    lock = sync.Lock()
+    unused = Elsewhere.FIRST_ADDRESS
+
+
+forks.after_fork(lambda: setattr(_Addresses, "lock", sync.Lock()))
 
 
 class Resident(Elsewhere):
@@ -34,7 +43,10 @@ class Resident(Elsewhere):
         self._touch = touch
         self._element = ELEMENT_NAMES[element_type]
         self._element_type, self._shape = element_type, shape
-        self._device, self._address = device, address
+        self._device, self._address = device, 0
+        real = values.extent(Pointer(device, 0, element_type, shape, address))
+        assert real is not None
+        self.extent = (process, device), real[1], real[2]
 
     def check(self) -> None:
         forks.notice()
@@ -63,9 +75,15 @@ class Resident(Elsewhere):
         self._ask(lambda pack: messages.Write(self.number, pack(data)))
 
     def data_ptr(self) -> int:
-        """The address in the worker. It is good for binding, and for nothing else."""
+        """A made-up address, which is good for binding and for nothing else.
+
+        The real one won't do, because another worker may have a value at the same address.
+        """
         self.check()
-        self.by_address[self._address] = self
+        with _Addresses.lock:
+            if not self._address:
+                self._address = _Addresses.unused
+                _Addresses.unused += values.byte_size(self._element_type, self._shape) + 4096
         return self._address
 
     def is_tensor(self) -> bool:

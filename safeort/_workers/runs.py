@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from numpy import ndarray
 
 from safeort._base.control import Control
-from safeort._model.signature import DTYPES, Signature, element_of
+from safeort._model import values
+from safeort._model.settings import Settings
+from safeort._model.signature import DTYPES, ELEMENT_NUMBERS, Signature, element_of
 from safeort._model.values import Array, OnDevice, Pointer
 from safeort._workers import forecast, late, messages, page, roaming
 from safeort._workers.errand import Errand, Owner
 from safeort._workers.fastpath import Routine
 from safeort._workers.lane import Lane
+from safeort._workers.messages import Spot
 from safeort._workers.parcel import Parcel, view_of
 from safeort._workers.resident import Resident
 from safeort.errors import SafeOrtError
-
-_SPENT = "The run was not repeated, since it may have half updated a value that is its own input."
 
 
 class Runs:
     """The runs of one model."""
 
-    def __init__(
-        self, model: int, owner: Owner, signature: Signature, seeded: Callable[[], bool]
-    ) -> None:
+    def __init__(self, model: int, owner: Owner, signature: Signature, guessing: bool) -> None:
         self._model = model
         self._owner = owner
         self._all = [port.name for port in signature.outputs]
-        self._forecast = forecast.Forecast(seeded)
-        # Otherwise `run_into` doesn't return just what `run` would.
-        self._plain = all(element_of(port.type) in DTYPES for port in signature.outputs)
+        self._forecast = forecast.Forecast()
+        # A binding takes only numeric tensors, and can't override an initializer.
+        numeric = {name for name, dtype in DTYPES.items() if dtype in page.CODES}
+        self._inputs, self._outputs = (
+            {port.name for port in ports if guessing and element_of(port.type) in numeric}
+            for ports in (signature.inputs, signature.outputs)
+        )
         self._last: object = None  # the form of the last request
+
+    def _guess(
+        self, names: list[str], feed: dict[str, Any], options: Settings | None
+    ) -> forecast.Guess | None:
+        """None unless a binding serves this call exactly as `run` does."""
+        if options and (options.entries or options.calls or forecast.is_verbose(options)):
+            return None
+        if not (self._inputs.issuperset(feed) and self._outputs.issuperset(names)):
+            return None
+        return self._forecast.guess(tuple(names), feed) if len({*names}) == len(names) else None
 
     def run(
         self, lane: Lane, names: list[str] | None, feed: dict[str, Any], control: Control | None
@@ -43,10 +55,9 @@ class Runs:
         wanted = names or self._all
         places: list[Any] = [None] * len(wanted)
         spots = dict.fromkeys(wanted)
-        plain = self._plain and len(spots) == len(wanted)
-        guess = self._forecast.guess(tuple(wanted), feed) if plain else None
-        bound = _offer(parcel, guess, spots, places)
         options, companion = parcel.options(), parcel.companion()
+        guess = self._guess(wanted, feed, options)
+        bound = _offer(parcel, guess, spots, places)
         form = None
         if not (companion or (guess and guess.grown)) and len(sent) + len(bound) <= roaming.MOST:
             tensors = _without_addresses(sent)
@@ -56,7 +67,17 @@ class Runs:
         self._last = form
         stoppable = control is not None
         into = spots if bound else None
-        request = messages.Run(self._model, names, into, sent, options, companion, again, stoppable)
+        request = messages.Run(
+            self._model,
+            names,
+            into,
+            sent,
+            options,
+            companion,
+            again,
+            stoppable,
+            "run" * bool(bound),
+        )
         lane.routines.pop(self._model, None)
         results = parcel.send(request, places)
         self._succeeded(lane, guess, results, bound)
@@ -87,31 +108,32 @@ class Runs:
         parcel = Parcel(lane, Errand(self._owner, "run", feed), control)
         # A run that may be left to finish after its deadline gets none of the caller's memory.
         direct = not (control and control.deadline and late.is_excused(self._owner, lane))
-        # An output that is bound to an input's memory must be so in the worker too.
-        inputs = {_identity(value): name for name, value in feed.items()}
-        sent, spots, places, in_place = {}, {}, [], False
+        sent, spots, places = {}, {}, []
+        together = _place_overlaps(parcel, outputs, feed, direct=direct)
         for name, place in outputs.items():
-            alias = None if place is None else inputs.get(_identity(place))
-            spots[name], filled = _place(parcel, place, aliased=alias is not None, direct=direct)
+            spots[name], filled = together.get((name, True)) or _place(parcel, place, direct=direct)
             if filled is place is not None:
                 parcel.will_write(on_device=isinstance(place, Resident))
             places.append(filled)
-            if alias is not None and type(spots[name]) is tuple:
-                sent[alias] = spots[name]
-                in_place |= filled is place
-        sent |= {name: parcel.pack(value) for name, value in feed.items() if name not in sent}
+        for name, value in feed.items():
+            sent[name] = (
+                together[name, False][0] if (name, False) in together else parcel.pack(value)
+            )
         # A wrong guess repeats the run, which must then have written to nothing of the caller's.
-        free = self._plain and all(place is None for place in outputs.values())
-        guess = self._forecast.guess(tuple(outputs), feed) if free else None
-        bound = _offer(parcel, guess, spots, places)
+        free = all(place is None for place in outputs.values())
         options, companion = parcel.options(), parcel.companion()
-        request = messages.Run(self._model, None, spots, sent, options, companion, False, True)
+        guess = self._guess(list(outputs), feed, options) if free else None
+        bound = _offer(parcel, guess, spots, places)
+        guessed = "run_into" if bound else ""
+        request = messages.Run(
+            self._model, None, spots, sent, options, companion, False, True, guessed
+        )
         try:
             results = parcel.send(request, places)
         except SafeOrtError as error:
-            if in_place and error._fault and lane.errand is not None and lane.working():
-                other = " Another call was to blame." if error._fault == "bystander" else ""
-                error._fault, error.args = "spent", (f"{_SPENT}{other} {error}",)
+            if error._fault and lane.words[page.TAKEN] == lane.tag:
+                written = [p for p, q in zip(outputs.values(), places, strict=True) if p is q]
+                error._spent = values.overlap(feed.values(), written)
             raise
         self._succeeded(lane, guess, results, bound)
         return results
@@ -148,24 +170,63 @@ def _without_addresses(spots: dict[str, Any]) -> list[object] | None:
     return [(name, spot and (not spot[0], spot[2], spot[3])) for name, spot in spots.items()]
 
 
-def _identity(value: Any) -> object:
-    return (value.address, value.shape) if type(value) is Pointer else id(value)
+def _place_overlaps(
+    parcel: Parcel, outputs: dict[str, Any], feed: dict[str, Any], *, direct: bool
+) -> dict[tuple[str, bool], tuple[Spot, Any]]:
+    """Tensors that overlap an output in the caller's memory must overlap it in the worker too.
+
+    Returns what `_place` does for each of them, by its name and whether it is an output.
+    """
+    tensors = [
+        (extent[1], extent[2], (name, is_output), array)
+        for named, is_output in ((outputs, True), (feed, False))
+        if any(place is not None for place in outputs.values())
+        for name, value in named.items()
+        if (array := _as_array(value)) is not None and (extent := values.extent(array))
+    ]
+    groups: list[list[Any]] = []
+    for tensor in sorted(tensors, key=lambda tensor: tensor[0]):
+        if groups and tensor[0] < max(member[1] for member in groups[-1]):
+            groups[-1].append(tensor)
+        else:
+            groups.append([tensor])
+    placed = {}
+    for group in groups:
+        if len(group) == 1 or not any(is_output for _, _, (_, is_output), _ in group):
+            continue
+        first = group[0][0] // 64 * 64  # so that each stays aligned as it was
+        size = max(member[1] for member in group) - first
+        region: Any = values.at_address(first, ELEMENT_NUMBERS["uint8"], (size,))
+        shared = parcel.find(region) if direct else None
+        copy, spot = (None, shared) if shared else parcel.stage(region) or (None, None)
+        for start, end, key, array in group if spot else ():
+            assert spot is not None
+            filled = outputs.get(key[0])
+            if copy is not None:
+                filled = copy[start - first : end - first].view(array.dtype).reshape(array.shape)
+            offset = spot[1] + start - first
+            placed[key] = (spot[0], offset, array.shape, page.CODES[array.dtype]), filled
+    return placed
 
 
-def _place(parcel: Parcel, place: Any, *, aliased: bool, direct: bool) -> tuple[Any, Any]:
+def _as_array(value: Any) -> Array | None:
+    """A tensor in the caller's memory that the worker could use as it is."""
+    array = view_of(value) if type(value) is Pointer else value
+    if type(array) is not ndarray or array.dtype not in page.CODES:
+        return None
+    return array if array.size and array.flags.c_contiguous else None
+
+
+def _place(parcel: Parcel, place: Any, *, direct: bool) -> tuple[Any, Any]:
     """What to send for an output's destination, and what the result is if it gets filled."""
     if isinstance(place, OnDevice):
         return place, None
     if isinstance(place, Resident):
         return parcel.refer_to(place), place
-    array: Array = view_of(place) if type(place) is Pointer else place  # type: ignore[assignment]
-    if type(array) is not ndarray or array.dtype not in page.CODES or not array.size:
+    if (array := _as_array(place)) is None:
         return None, None
     if direct and (spot := parcel.find(array)):
         return spot, place
-    room = None
-    if aliased:
-        room = parcel.stage(array)
-    elif forecast.worth_binding(array.shape, array.dtype):
-        room = parcel.reserve(array.shape, array.dtype, result=True)
+    worth = forecast.worth_binding(array.shape, array.dtype)
+    room = parcel.reserve(array.shape, array.dtype, result=True) if worth else None
     return (room[1], room[0]) if room else (None, None)

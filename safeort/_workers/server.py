@@ -21,11 +21,21 @@ from safeort._base.control import Companion, Control
 from safeort._base.raw_errors import translate
 from safeort._model.settings import Settings
 from safeort._model.values import Adapter, Array, Packed
-from safeort._runtimes import inheritance, serialized
+from safeort._runtimes import inheritance, locality
 from safeort._runtimes.protocol import Backend, warm
-from safeort._workers import codec, evidence, launch, messages, page, replies, roaming, system
+from safeort._workers import (
+    codec,
+    evidence,
+    forecast,
+    launch,
+    messages,
+    page,
+    replies,
+    roaming,
+    system,
+)
 from safeort._workers.fastpath import Rehearsed, Repertoire
-from safeort.errors import InferenceError, InvalidInputError, ModelLoadError, SafeOrtError
+from safeort.errors import InferenceError, ModelLoadError, SafeOrtError
 
 _table: dict[int, Any] = {}
 _own_numbers = itertools.count(-1, -1)
@@ -234,7 +244,10 @@ class _Lane:
         control = self._new_control(options, run.companion)
         if run.places is not None:
             places = {name: self._unpack(place) for name, place in run.places.items()}
-            results = backend.run_into(places, feed, control)
+            if run.guessed:
+                results = forecast.run(backend, run.guessed, places, feed, control)
+            else:
+                results = backend.run_into(places, feed, control)
             trees = [
                 replies.FILLED if result is place is not None else writer.tree(result)
                 for result, place in zip(results, places.values(), strict=True)
@@ -273,16 +286,17 @@ class _Lane:
                 evidence.install(self._worker.config["evidence"])  # a driver may have its own
                 if recipe.snapshot.model.size + recipe.snapshot.weights.size > page.AREA:
                     native.trim_heap()
-                return [replies.loaded(backend.signature, backend.placement)]
+                guessing = forecast.is_invisible(recipe, target, backend.placement)
+                return [replies.loaded(backend.signature, backend.placement, guessing)]
             case messages.Warm(model, feed):
                 warm(self._backend(model), feed, self._new_control(None))
             case messages.Invoke(model, method, arguments, companion):
                 control = self._new_control(None, companion)
                 return [self._backend(model).call(method, arguments, control)]
             case messages.Read(value):
-                return [_on_device(_table[value].numpy)]
+                return [locality.use(_table[value].numpy)]
             case messages.Write(value, source):
-                _on_device(_table[value].update_inplace, self._unpack(source))
+                locality.use(_table[value].update_inplace, self._unpack(source))
             case messages.Drop(model):
                 _table.pop(model, None)
             case messages.Apply(function, arguments):
@@ -335,11 +349,3 @@ def _admit(newcomer: messages.Newcomer) -> object:
             return Companion(own_state=own_state)
         case messages.NewAdapter(data):
             return Adapter(data)
-
-
-def _on_device(call: Callable[..., Any], *arguments: object) -> Any:
-    try:
-        return serialized.exclusively(call, *arguments)
-    except Exception as error:
-        cls = InvalidInputError if arguments else InferenceError
-        raise translate(cls, str(error), error) from error

@@ -127,3 +127,73 @@ def test_values_follow_a_session_that_does_without_their_device(make, isolated):
             binding.bind_output("y", "cuda")
             session.run_with_iobinding(binding)
             assert binding.get_outputs()[0].numpy()[0] == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "openvino:CPU"], ids=["ort", "ov"])
+def test_a_value_is_copied_for_a_session_that_cannot_reach_it(gpu, isolated, device):
+    code = """
+        pool = ISOLATED and safeort.WorkerPool()
+        on_gpu = safeort.InferenceSession(add(3), device="webgpu", isolated=pool)
+        on_cpu = safeort.InferenceSession(add(3), device=DEVICE, isolated=pool)
+        binding = on_gpu.io_binding()
+        binding.bind_cpu_input("x", X), binding.bind_output("y", "webgpu")
+        on_gpu.run_with_iobinding(binding)
+        made = safeort.OrtValue.ortvalue_from_numpy(X + 3, "webgpu")
+        for value in binding.get_outputs()[0], made:
+            assert on_cpu.run(None, {"x": value})[0].tolist() == (X + 6).tolist()
+            other = on_cpu.io_binding()
+            other.bind_input("x", "webgpu", 0, np.float32, [4], value.data_ptr())
+            other.bind_ortvalue_output("y", value)
+            for turn in (1, 2, 3):
+                on_cpu.run_with_iobinding(other)
+                assert value.numpy().tolist() == (X + 3 + 3 * turn).tolist()
+            other.bind_input("x", "webgpu", 0, np.float32, [2], 64)
+            with pytest.raises(safeort.UnsupportedError, match="Bind an OrtValue"):
+                on_cpu.run_with_iobinding(other)
+        """
+    script(code, ISOLATED=isolated, DEVICE=device)
+
+
+@pytest.mark.parametrize("devices", [["webgpu"], ["webgpu", "cpu"]], ids=["alone", "with the cpu"])
+def test_a_value_from_before_a_lost_device_raises_one_of_our_errors(gpu, devices):
+    code = """
+        from support import gpu
+        session = safeort.InferenceSession(add(1), device=DEVICES)
+        value = safeort.OrtValue.ortvalue_from_numpy(X, "webgpu")
+        gpu.fail("lost", once=True)
+        assert session.run(None, FEED)[0][0] == 1
+        for use in lambda: session.run(None, {"x": value}), value.numpy:
+            with pytest.raises(safeort.SafeOrtError):
+                use()
+        assert session.run(None, FEED)[0][0] == 1
+        """
+    script(code, DEVICES=devices)
+
+
+def test_a_forked_child_is_refused_its_parents_value(gpu):
+    script("""
+        session = safeort.InferenceSession(add(1), device="webgpu")
+        value = safeort.OrtValue.ortvalue_from_numpy(X, "webgpu")
+        if not (pid := os.fork()):
+            for use in lambda: session.run(None, {"x": value}), value.numpy:
+                with pytest.raises(safeort.StaleHandleError, match="fork"):
+                    use()
+            os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+        """)
+
+
+def test_the_addresses_of_two_workers_values_never_meet(gpu, isolate):
+    sessions = [isolate(add(0), device="webgpu") for _ in range(2)]
+    values = [s.create_ortvalue_from_shape_and_type([4], np.float32, "webgpu") for s in sessions]
+    addresses = [value.data_ptr() for value in values]
+    for k, value in enumerate(values):
+        value.update_inplace(X + k)
+    with sessions[0].io_binding() as binding:
+        binding.bind_output("y")
+        for k, address in enumerate(addresses):
+            binding.bind_input("x", "webgpu", 0, np.float32, [4], address)
+            sessions[0].run_with_iobinding(binding)
+            assert binding.copy_outputs_to_cpu()[0][0] == k
+        with pytest.raises(safeort.InvalidInputError, match="whole"):
+            binding.bind_input("x", "cpu", 0, np.float32, [2], addresses[0] + 8)

@@ -11,7 +11,7 @@ import safeort
 from safeort import UnsupportedError, WorkerCrashedError
 from safeort._workers import codec, memory, page, replies, runs, system
 
-from support import backend_of, kill, linux_only, posix_only, until
+from support import backend_of, kill, posix_only, until
 from support.models import FEED, LOOP, X, add, identity, model
 
 NUMBERS = "float double float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
@@ -164,23 +164,6 @@ def test_repeating_large_requests_never_mix_their_results(isolate, device, size,
         del pair, held[: max(0, len(held) - kept)]
 
 
-@pytest.mark.parametrize("reached_by", [None, "array", "view", "address"])
-def test_a_bound_value_moves_to_shared_memory_if_nobody_could_tell(isolate, reached_by):
-    session = isolate(add(1))
-    value = safeort.OrtValue.ortvalue_from_numpy(np.zeros(100_000, np.float32))
-    reach = {"array": value.numpy, "view": lambda: value.numpy()[:5], "address": value.data_ptr}
-    kept = reach[reached_by]() if reached_by else None
-    with session.io_binding() as binding:
-        binding.bind_ortvalue_input("x", value)
-        binding.bind_ortvalue_output("y", value)
-        for _ in range(3):
-            session.run_with_iobinding(binding)
-    assert (value.numpy() == 3).all()
-    assert (memory.locate(value.numpy(), thoroughly=True) is None) == bool(reached_by)
-    assert kept is None or np.all(kept == (value.data_ptr() if reached_by == "address" else 3))
-
-
-@linux_only
 def test_a_worker_lets_go_of_memory_that_it_used_again_and_again(isolate):
     session = isolate(add(1))
     x = session.empty(1_000_000)

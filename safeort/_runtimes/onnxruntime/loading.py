@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from typing import Any
 
+from safeort._base import native
 from safeort._base.control import Control, locked
 from safeort._model.recipe import (
     CPU_PROVIDER,
@@ -70,6 +71,8 @@ def _settings(recipe: Recipe, target: Target, calls: Calls, wanted: list[str]) -
         values["optimized_model_filepath"] = ""
     if Environment.settings.threads:
         values["use_per_session_threads"] = False
+    elif values.get("intra_op_num_threads", 0) < 1 and native.confined():
+        values["intra_op_num_threads"] = native.usable_cores()  # which also pins no thread
     if providers.DIRECTML in wanted:
         values |= {"enable_mem_pattern": False, "execution_mode": ExecutionMode.ORT_SEQUENTIAL}
     if not set(wanted) <= set(DRIVERLESS):

@@ -13,12 +13,12 @@ from numpy import ndarray
 
 from safeort._base import sync, vendors
 from safeort._model import values
-from safeort._model.values import Elsewhere, OnDevice, Packed, Pointer
+from safeort._model.values import OnDevice, Packed, Pointer
 from safeort._runtimes.onnxruntime.native_options import cpu_device, native_value
 
 _NOTHING = object()
-_FILLED = ndarray, Pointer, Packed, Elsewhere  # the places that a result must end up in
-_FRESH = OnDevice, Packed, Elsewhere
+_FILLED = ndarray, Pointer, Packed  # the places that a result must end up in
+_FRESH = OnDevice, Packed
 
 
 class NativeBinding:
@@ -111,8 +111,6 @@ class NativeBinding:
                 self._direct.bind_input(name, value)
                 bound[name] = value
                 continue
-            if isinstance(value, Elsewhere):
-                value = value.numpy()
             live = self._is_live(value)
             if lasting and not (live and given is feed):
                 lasting = live and given is not None and _unconverted(value, given[name])
@@ -143,8 +141,6 @@ class NativeBinding:
             binding.clear_binding_outputs()
             bound.clear()
         for name, place in outputs.items():
-            if self._on_cpu and isinstance(place, OnDevice):  # the session has fallen back
-                place = None
             if self._native and bound.get(name) is not place and _contiguous(place):
                 bound[name] = _NOTHING
                 native = self._natives[False, name] = self._wrap(place, self._cpu)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -89,7 +90,7 @@ def borrowed(settings: Settings, recorded: Settings) -> Iterator[Any]:
                 raw.add_session_config_entry(key, value)
 
 
-def run_options(settings: Settings | None) -> Any:
+def run_options(settings: Settings | None, *, quiet: bool = False) -> Any:
     native = vendors.onnxruntime_core().RunOptions()
     if settings is not None:
         for name, value in settings.values.items():
@@ -98,6 +99,8 @@ def run_options(settings: Settings | None) -> Any:
             native.add_run_config_entry(key, value)
         for method, arguments in settings.calls:
             replay(native, method, arguments, [])  # the settings keep their adapters alive
+    if quiet:
+        native.log_severity_level = 4
     return native
 
 
@@ -119,10 +122,11 @@ def native_value(value: Any) -> Any:
         array = np.asarray(value, order="C")
         return cls(core.ortvalue_from_numpy(array, cpu_device()), array)
     if isinstance(value, Packed):
-        native = cls.ortvalue_from_shape_and_type(list(value.shape), value.element_type)
-        view = values.at_address(native.data_ptr(), value.element_type, value.shape)
-        values.bytes_of(view)[:] = values.bytes_of(value)
-        return native
+        # onnxruntime takes the shape from an array, which needs an item for every element.
+        data, count = values.bytes_of(value), math.prod(value.shape)
+        data = np.resize(data, count) if data.size < count else data
+        array = data.view(np.uint16 if data.size > count else np.uint8).reshape(value.shape)
+        return cls(core.ortvalue_from_numpy_with_onnx_type(array, value.element_type), array)
     return value
 
 

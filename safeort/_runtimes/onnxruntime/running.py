@@ -1,8 +1,19 @@
-"""A model loaded in onnxruntime."""
+"""A model loaded in onnxruntime.
+
+For speed, runs go below onnxruntime's Python layer where they can. These are that layer's checks,
+and where each is kept:
+
+- Every required input is present: `Feeds`.
+- A value on a device belongs to this session, or to its context: `locality`, with `_owns`.
+- A binding belongs to this session: each backend makes its own.
+- Graph capture needs one binding with fixed values on the device: on an accelerator a binding goes
+  through the layer, and on WebGPU so does `run`.
+"""
 
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -15,8 +26,8 @@ from safeort._base.raw_errors import also, translate
 from safeort._model import values
 from safeort._model.recipe import DRIVERLESS
 from safeort._model.signature import ModelMetadata, Placement, Port, Signature, element_of, lenient
-from safeort._model.values import SMALL, Elsewhere, Packed, Pointer
-from safeort._runtimes import failures, serialized
+from safeort._model.values import SMALL, Packed, Pointer
+from safeort._runtimes import failures, locality, serialized
 from safeort._runtimes.companions import Companions
 from safeort._runtimes.feeds import Feeds
 from safeort._runtimes.onnxruntime import native_options, providers
@@ -25,6 +36,11 @@ from safeort._runtimes.protocol import Backend, Feed
 from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, UnsupportedError
 
 T = TypeVar("T")
+
+_MISFIT = re.compile(
+    "shape verification failed|provided for output|Unexpected output data type"
+    "|(dimensions|rank) for output"
+)
 
 _known_natives: set[type] = set()  # classes of native session that have taken our arguments
 
@@ -43,7 +59,11 @@ class OnnxRuntimeBackend(Backend):
         self._run = _fastest_run(session)
         # For plain runs: faster than None, and cancellable.
         self._shared = native_options.run_options(None)
+        self._quiet = native_options.run_options(None, quiet=True)
         self._closing = Control()
+        self._on_cpu = set(session.get_providers()) <= set(DRIVERLESS)
+        owns = weakref.WeakMethod(self._owns)
+        self._reach = locality.Reach(session.get_providers(), lambda value: owns()(value))  # type: ignore[misc]
         self._private: dict[Control, Any] = {}  # the native options of the other runs in flight
         self._bindings: Companions[NativeBinding] = Companions()
         meta = session.get_modelmeta()
@@ -95,7 +115,7 @@ class OnnxRuntimeBackend(Backend):
         elif type(names) is not list or not names:
             names = self._feeds.check_output_names(names)
         try:
-            given = checked if checked is feed else _for_run(checked)
+            given = checked if checked is feed else _for_run(self._localized(checked))
             if control is None:
                 results: list[Any] = self._run(names, given, self._shared)
             else:
@@ -117,12 +137,11 @@ class OnnxRuntimeBackend(Backend):
         if control and control.companion and self._binding_for(control).settled(outputs, feed):
             try:
                 if control.plain:
-                    return self._rerun(control, self._shared)
+                    return self._rerun(control, self._quiet if control.quiet else self._shared)
                 results: Sequence[Any] = self._controlled(control, self._rerun, control)
                 return results
             except Exception as error:
-                failure = self._failure(error, list(outputs), self._check(feed), control)
-            return self._without_offers(outputs, feed, control, failure)
+                raise self._bound_failure(error, outputs, self._check(feed), control)  # noqa: B904
         checked = self._check(feed)
         names = self._feeds.check_output_names(list(outputs))
         bindable = not self._unbindable or self._unbindable.isdisjoint((*checked, *names))
@@ -131,25 +150,38 @@ class OnnxRuntimeBackend(Backend):
         control = control or Control()
         given = feed if control.companion else None
         call = self._bound if bindable else self._as_values
+        local = checked if checked is feed else self._localized(checked)
+        for name, place in outputs.items():
+            if place is not None and type(place) is not ndarray and not self._reach.holds(place):
+                outputs = outputs | {name: locality.destination(name, place, self._reach)}
         try:
-            return list(self._controlled(control, call, outputs, checked, given, control))
+            return list(self._controlled(control, call, outputs, local, given, control))
         except Exception as error:
-            failure = self._failure(error, names, checked, control)
-        return self._without_offers(outputs, feed, control, failure)
+            raise self._bound_failure(error, outputs, local, control)  # noqa: B904 - it has its cause
 
-    def _without_offers(
-        self, outputs: dict[str, Any], feed: Feed, control: Control, failure: SafeOrtError
-    ) -> Sequence[Any]:
-        """An offered array may have had the wrong shape, which is no reason for a run to fail."""
-        offered = [name for name, place in outputs.items() if isinstance(place, ndarray)]
+    def _localized(self, feed: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value if type(value) is ndarray else locality.localize(name, value, self._reach)
+            for name, value in feed.items()
+        }
+
+    def _owns(self, value: Any) -> bool:
+        """The check that onnxruntime's Python layer makes, from version 1.25."""
         try:
-            if not offered or failure._fault not in (None, "failed") or control.reason:
-                raise failure
-            if values.overlap(self._check(feed), outputs):  # it would be updated twice
-                raise failure
-        finally:
-            del failure
-        return self.run_into(outputs | dict.fromkeys(offered), feed, control)
+            getattr(self._session, "_validate_ortvalue_ownership", len)([value])
+        except ValueError:
+            return False
+        return True
+
+    def _bound_failure(
+        self, error: Exception, outputs: dict[str, Any], feed: dict[str, Any], control: Control
+    ) -> SafeOrtError:
+        failure = self._failure(error, list(outputs), feed, control)
+        if _MISFIT.search(str(error)):
+            message = f"An output doesn't fit the value that is bound to it: {error}"
+            return translate(InvalidInputError, message, error)
+        failure._spent = values.overlap(feed.values(), outputs.values())
+        return failure
 
     def _binding_for(self, control: Control) -> NativeBinding:
         if control.companion is None:
@@ -157,18 +189,11 @@ class OnnxRuntimeBackend(Backend):
         return self._bindings.of(control.companion, self._new_binding)
 
     def _new_binding(self) -> NativeBinding:
-        settings = self.placement.providers.values()
-        captures = any(
-            re.search("graph_?capture|(cuda|hip)_graph", key, re.IGNORECASE)
-            for options in settings
-            for key, value in options.items()
-            if str(value).lower() in ("1", "true")
-        )
         binding = NativeBinding(
             self._session,
-            on_cpu=self.placement.providers.keys() <= set(DRIVERLESS),
+            on_cpu=self._on_cpu,
             native=self._run != self._session.run,
-            captures=captures,
+            captures=self.placement.captures,
             irregular=self._irregular,
             copy_limit=self._copy_limit,
             keep=self._guard,
@@ -197,7 +222,7 @@ class OnnxRuntimeBackend(Backend):
     def _controlled(self, control: Control, call: Callable[..., Any], *given: Any) -> Any:
         if control.raw is not None:
             return self._with_callers_options(control, call, *given)
-        run_options = native_options.run_options(control.options)
+        run_options = native_options.run_options(control.options, quiet=control.quiet)
         try:
             self._private[control] = run_options
             self._closing.check()
@@ -268,7 +293,7 @@ class OnnxRuntimeBackend(Backend):
 
     def cancel(self) -> None:
         self._closing.stop("closed")
-        self._shared.terminate = True
+        self._shared.terminate = self._quiet.terminate = True
         for control, run_options in self._private.copy().items():
             if control.raw is None:
                 run_options.terminate = True
@@ -320,8 +345,6 @@ def _for_run(feed: dict[str, Any]) -> dict[str, Any]:
                 message = f"{name!r} is on a device, which needs numeric tensors all round."
                 raise also(InvalidInputError, message, "RuntimeError")
             value = given[name] = values.at_address(value.address, value.element_type, value.shape)
-        if isinstance(value, Elsewhere):
-            given[name] = value.numpy()
         if isinstance(value, Packed):
             given[name] = native_options.native_value(value)
     return given

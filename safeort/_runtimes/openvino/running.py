@@ -20,8 +20,8 @@ from safeort._model.signature import (
     Signature,
     element_of,
 )
-from safeort._model.values import OnDevice, Packed, Pointer
-from safeort._runtimes import failures
+from safeort._model.values import Packed, Pointer
+from safeort._runtimes import failures, locality
 from safeort._runtimes.feeds import Feeds, check_shape
 from safeort._runtimes.openvino import methods, tensors
 from safeort._runtimes.openvino.core import Process
@@ -29,6 +29,7 @@ from safeort._runtimes.openvino.requests import Requests
 from safeort._runtimes.protocol import Backend, Feed
 from safeort.errors import InvalidInputError, SafeOrtError, UnsupportedError
 
+_HOST = locality.Reach()
 _WIDE = ("tensor(int64)", "tensor(uint64)", "tensor(uint32)")
 
 
@@ -80,7 +81,8 @@ class OpenVinoBackend(Backend):
             )
         checked = self._feeds.check(feed)
         if checked is not feed:
-            checked = {name: _in_host_memory(name, value) for name, value in checked.items()}
+            # A value from a device has not had its type checked.
+            checked = self._feeds.check({n: _in_host_memory(n, v) for n, v in checked.items()})
         for name in self._scalars:
             checked = checked | {name: _as_scalar(name, checked[name])}
         for name in self._wide:
@@ -112,7 +114,7 @@ class OpenVinoBackend(Backend):
         if element == "string" or element not in DTYPES:
             return tensors.read(tensor, element)
         data = tensor.data
-        if place is not None:
+        if place is not None and locality.destination(name, place, _HOST) is not None:
             place = _in_host_memory(name, place)
             if type(place) is ndarray and (place.shape, place.dtype) == (data.shape, data.dtype):
                 place[...] = data
@@ -178,11 +180,11 @@ def _as_scalar(name: str, value: Any) -> Any:
 
 
 def _in_host_memory(name: str, value: Any) -> Any:
-    if isinstance(value, Pointer) and value.device_type == "cpu":
+    value = locality.localize(name, value, _HOST)
+    if isinstance(value, Pointer):
         return values.at_address(value.address, value.element_type, value.shape)
     if not isinstance(value, ndarray | Packed):
-        where = value.device_type if isinstance(value, Pointer | OnDevice) else "onnxruntime's"
-        raise UnsupportedError(f"{name!r} is in {where} memory; OpenVINO takes CPU tensors only.")
+        raise UnsupportedError(f"{name!r} is not a dense tensor, and OpenVINO takes no other.")
     return value
 
 
