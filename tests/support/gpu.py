@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 FAULTS = ("segv", "abort", "hang", "lost", "memory", "free")
+# With these, a run ends with no error: it is only wrong, or late.
+SILENT_FAULTS = ("wrong", "large", "slow", "compile")
 
 
 def obstacle():
@@ -20,7 +22,7 @@ def obstacle():
 
 def fail(how, *, once=False):
     """Make the driver fail, in this process and in those that it starts."""
-    assert how in FAULTS
+    assert how in FAULTS + SILENT_FAULTS
     Path(os.environ["GPU_FAULT_FILE"]).write_text(how + " once" * once)
 
 

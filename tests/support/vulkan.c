@@ -5,6 +5,10 @@
  *   lost                that submission and every later one in the process: VK_ERROR_DEVICE_LOST
  *   memory              each allocation: VK_ERROR_OUT_OF_DEVICE_MEMORY
  *   free                a segfault as device memory is freed
+ *   wrong               no shader runs, so results are stale or zero, and no error says so
+ *   large               the same, but only for work of over 256 groups, so a small model passes
+ *   slow                each submission takes 50 ms longer
+ *   compile             each shader takes a second longer to compile
  * If the second word is "once", the fault deletes the file.
  * Each fault appends the id of its process to the file named by GPU_FAULT_LOG, if there is one. */
 #include <dlfcn.h>
@@ -17,6 +21,7 @@
 
 #define VK_ERROR_OUT_OF_DEVICE_MEMORY (-2)
 #define VK_ERROR_DEVICE_LOST (-4)
+#define MOST_GROUPS_IN_SMALL_WORK 256
 
 typedef void *Finder(void *owner, const char *name);
 
@@ -25,6 +30,8 @@ static struct {
     int (*submit)(void *, uint32_t, const void *, uint64_t);
     int (*allocate)(void *, const void *, const void *, void *);
     void (*free)(void *, uint64_t, const void *);
+    void (*dispatch)(void *, uint32_t, uint32_t, uint32_t);
+    int (*compile)(void *, uint64_t, uint32_t, const void *, const void *, void *);
 } real;
 
 static FILE *open_named_by(const char *variable, const char *mode) {
@@ -46,7 +53,7 @@ static bool ordered(const char *fault) {
     return now;
 }
 
-/* These three are exported so that native stacks can name them. */
+/* These are exported so that native stacks can name them. */
 
 int flaky_queue_submit(void *queue, uint32_t count, const void *work, uint64_t fence) {
     static bool gone;
@@ -54,6 +61,7 @@ int flaky_queue_submit(void *queue, uint32_t count, const void *work, uint64_t f
     if (ordered("abort")) abort();
     if (ordered("hang"))
         while (true) sleep(60);
+    if (ordered("slow")) usleep(50 * 1000);
     gone = gone || ordered("lost");
     return gone ? VK_ERROR_DEVICE_LOST : real.submit(queue, count, work, fence);
 }
@@ -68,6 +76,18 @@ void flaky_free(void *device, uint64_t memory, const void *callbacks) {
     real.free(device, memory, callbacks);
 }
 
+void flaky_dispatch(void *commands, uint32_t x, uint32_t y, uint32_t z) {
+    bool large = (uint64_t)x * y * z > MOST_GROUPS_IN_SMALL_WORK;
+    bool skipped = ordered("wrong") || (large && ordered("large"));
+    if (!skipped) real.dispatch(commands, x, y, z);
+}
+
+int flaky_compile(void *device, uint64_t cache, uint32_t count, const void *requests,
+                  const void *callbacks, void *pipelines) {
+    if (ordered("compile")) sleep(1);
+    return real.compile(device, cache, count, requests, callbacks, pipelines);
+}
+
 static Finder find_for_device;
 
 static void *wrap(const char *name, void *function) {
@@ -79,6 +99,8 @@ static void *wrap(const char *name, void *function) {
         {"vkQueueSubmit", &real.submit, flaky_queue_submit},
         {"vkAllocateMemory", &real.allocate, flaky_allocate},
         {"vkFreeMemory", &real.free, flaky_free},
+        {"vkCmdDispatch", &real.dispatch, flaky_dispatch},
+        {"vkCreateComputePipelines", &real.compile, flaky_compile},
     };
     for (size_t i = 0; function != NULL && i < sizeof wrapped / sizeof *wrapped; i++)
         if (strcmp(name, wrapped[i].name) == 0) {
