@@ -8,28 +8,28 @@ Importing safeort imports no runtime and starts no thread.
 
 import typing as _typing
 
-from safeort._api import module as _module
-from safeort._api.binding import IOBinding
 from safeort._api.environment import Environment
 from safeort._api.installing import install, uninstall
-from safeort._api.module import (
+from safeort._api.onnxruntime import module as _module
+from safeort._api.onnxruntime.binding import IOBinding
+from safeort._api.onnxruntime.module import (
     freeze_support,
     get_available_providers,
     get_device,
     set_default_logger_severity,
     set_global_thread_pool_sizes,
 )
+from safeort._api.onnxruntime.ortvalue import OrtValue
+from safeort._api.onnxruntime.port_names import Names
+from safeort._api.onnxruntime.runnable import ModelRef
+from safeort._api.onnxruntime.session import InferenceSession
 from safeort._api.options import LoraAdapter, RunOptions, SessionOptions
-from safeort._api.ortvalue import OrtValue
 from safeort._api.plugins import (
     get_ep_devices,
     register_execution_provider_library,
     unregister_execution_provider_library,
 )
 from safeort._api.pool import WorkerPool
-from safeort._api.port_names import Names
-from safeort._api.runnable import ModelRef
-from safeort._api.session import InferenceSession
 from safeort._base import VERSION as _VERSION
 from safeort._devices.doctor import doctor
 from safeort._devices.reports import DeviceReport, devices
@@ -79,8 +79,8 @@ if _typing.TYPE_CHECKING:  # which must not see `__getattr__`, or it would accep
     from safeort import errors as errors
     from safeort import openvino as openvino
     from safeort import testing as testing
-    from safeort._api import forwarded
-    from safeort._api.forwarded import *  # noqa: F403
+    from safeort._api.onnxruntime import forwarded
+    from safeort._api.onnxruntime.forwarded import *  # noqa: F403
 
     __all__ += forwarded.__all__
 else:

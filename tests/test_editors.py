@@ -8,9 +8,9 @@ import itertools
 import re
 
 import safeort
-from safeort._api import typed_keywords as typed
 from safeort._api.keywords import LOAD_KEYWORDS
-from safeort._api.session import KEYWORDS
+from safeort._api.onnxruntime import typed_keywords as typed
+from safeort._api.onnxruntime.session import KEYWORDS
 
 from support import ROOT
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from safeort._api import awaiting
 from safeort._api.keywords import control_for
-from safeort._api.port_names import Names
+from safeort._api.onnxruntime.port_names import Names
 from safeort._base import arguments, sync
 from safeort._base.control import Control
 from safeort._base.logs import log
-from safeort._engine.calls import Run, RunInto
+from safeort._engine.calls import Run
 from safeort._engine.lease import Ending, Lease
 from safeort._engine.slot import Slot
 from safeort._runtimes.feeds import Feeds
@@ -26,7 +26,7 @@ def _submit(slot: Slot, names: Any, feed: Any, control: Control, done: Done) -> 
     return submit(slot, Run(names, dict(feed) if hasattr(feed, "items") else feed), control, done)
 
 
-def submit(slot: Slot, call: Run | RunInto, control: Control, done: Done) -> list[None]:
+def submit(slot: Slot, call: Run, control: Control, done: Done) -> list[None]:
     """Queue a run on the current model. The list that is returned gains an item as it starts."""
     # The job keeps the inputs alive until the run has really stopped, whatever the caller does.
     started: list[None] = []

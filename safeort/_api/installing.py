@@ -9,11 +9,12 @@ import warnings
 from typing import Any, Unpack
 
 from safeort import _runtimes
-from safeort._api import module, plugins
+from safeort._api import plugins
 from safeort._api.keywords import revise
+from safeort._api.onnxruntime import module
+from safeort._api.onnxruntime.session import KEYWORDS
+from safeort._api.onnxruntime.typed_keywords import Isolation, SessionDefaults
 from safeort._api.options import LoraAdapter
-from safeort._api.session import KEYWORDS
-from safeort._api.typed_keywords import Isolation, SessionDefaults
 from safeort._base import arguments, callers, vendors
 from safeort._model.recipe import Plan
 
@@ -71,7 +72,7 @@ def _install_openvino(defaults: dict[str, Any]) -> None:
 
 def _install_onnxruntime(defaults: dict[str, Any]) -> None:
     _runtimes.require("onnxruntime")
-    from safeort._api import stand_ins
+    from safeort._api.onnxruntime import stand_ins
 
     stand_ins.InferenceSession._safeort_defaults = defaults
     replacements = {

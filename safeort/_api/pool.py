@@ -15,8 +15,8 @@ from safeort._engine.slot import Slot, may_wait, slots
 from safeort._model.recipe import PoolSettings
 
 if TYPE_CHECKING:
-    from safeort._api.session import InferenceSession
-    from safeort._workers.pool import Pool
+    from safeort._api.onnxruntime.session import InferenceSession
+    from safeort._workers.host.pool import Pool
 
 MAX_WORKERS = 256
 
@@ -77,10 +77,10 @@ class WorkerPool(Handle[Shared]):
         max_memory: int | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        from safeort._workers.errand import Owner
+        from safeort._workers.host.errand import Owner
+        from safeort._workers.host.pool import Pool
+        from safeort._workers.host.request import await_start
         from safeort._workers.launch import Launch
-        from safeort._workers.parcel import await_start
-        from safeort._workers.pool import Pool
 
         if priority is not None and str(priority).lower() not in ("low", "normal"):
             raise ValueError(f'priority must be "low", "normal" or None, not {priority!r}')

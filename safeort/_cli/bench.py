@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from safeort._api.session import InferenceSession
+from safeort._api.onnxruntime.session import InferenceSession
 from safeort._base import vendors
 from safeort._cli import common, timing
 from safeort._cli.progress import Progress

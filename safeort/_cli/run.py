@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from safeort._api.session import InferenceSession
+from safeort._api.onnxruntime.session import InferenceSession
 from safeort._cli import common
 
 

@@ -17,10 +17,11 @@ import sys
 import time
 from typing import Any
 
-from safeort._base import births, sync
-from safeort._base.descriptors import Descriptor
+from safeort._base import sync
 from safeort._devices import fingerprint, store
 from safeort._model.recipe import Recipe, Target, providers_in
+from safeort._system import start_time
+from safeort._system.descriptors import Descriptor
 
 VERSION = 1
 _KEPT_FOR = {"left": 7 * 24 * 3600, "died": 30 * 24 * 3600}
@@ -103,7 +104,9 @@ class Marker:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         self._file = _create_locked(path)
         holder = {"version": VERSION, "time": time.time(), "pid": self._pid, **about}
-        os.write(self._file.fileno(), json.dumps(holder | {"born": births.of(self._pid)}).encode())
+        os.write(
+            self._file.fileno(), json.dumps(holder | {"born": start_time.of(self._pid)}).encode()
+        )
 
     def leave(self) -> None:
         """Never blocks or raises, and may be called again."""
@@ -127,7 +130,7 @@ def _holder(path: str) -> dict[str, Any]:
 def _reap(path: str) -> bool:
     """Remove a marker if its process has gone, and say whether this call did."""
     match _holder(path):
-        case {"pid": int(pid), "born": str(born)} if born and births.of(pid) == born:
+        case {"pid": int(pid), "born": str(born)} if born and start_time.of(pid) == born:
             return False
     return _remove_unlocked(path)
 

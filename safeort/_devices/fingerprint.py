@@ -9,9 +9,10 @@ import os
 import sys
 from typing import Any
 
-from safeort._base import VERSION, libraries, plugin_wheels, vendors
+from safeort._base import VERSION, plugin_wheels, vendors
 from safeort._devices import store
-from safeort._model.snapshot import Snapshot
+from safeort._model.files.snapshot import Snapshot
+from safeort._system import libraries
 from safeort._workers import interpreter
 
 _VARIABLES = (

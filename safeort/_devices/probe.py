@@ -11,9 +11,9 @@ from safeort._base import sync
 from safeort._base.control import Control, Switch, locked
 from safeort._devices import fingerprint, hardware, names, screening, verdicts
 from safeort._devices.verdicts import Verdict
+from safeort._model.files.snapshot import stamp
 from safeort._model.recipe import PoolSettings, Recipe, Target
 from safeort._model.settings import Calls, ProcessSettings, Settings
-from safeort._model.snapshot import stamp
 from safeort._runtimes import inheritance
 from safeort.errors import (
     ClosedError,
@@ -25,7 +25,7 @@ from safeort.errors import (
 )
 
 if TYPE_CHECKING:
-    from safeort._workers.throwaway import Throwaway
+    from safeort._workers.host.throwaway import Throwaway
 
 DEFAULT_TIMEOUT = 30.0
 _COMPILERS_TIMEOUT = 600.0  # a first engine can take minutes, however small the model
@@ -181,7 +181,7 @@ def _control(timeout: float | None, abort: Sequence[Switch]) -> Control:
 
 
 def _try(question: _Question, abort: Sequence[Switch]) -> Verdict:
-    from safeort._workers.throwaway import Throwaway
+    from safeort._workers.host.throwaway import Throwaway
 
     control, target = _control(question.timeout, abort), question.target
     started, seen = False, hardware.Hardware()

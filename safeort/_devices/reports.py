@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from safeort._base import arguments, native, sync
+from safeort._base import arguments, sync
 from safeort._base.control import Switch
 from safeort._devices import crash_memory, names, screening, verdicts
 from safeort._devices.verdicts import Verdict
 from safeort._model.settings import Settings
+from safeort._system import native
 from safeort.errors import SafeOrtError
 
 _MAX_DEVICES = 64

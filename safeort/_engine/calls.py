@@ -6,33 +6,35 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from safeort._base.control import Control
-from safeort._runtimes.protocol import Backend, Feed
+from safeort._model.values import Feed, Places
+from safeort._runtimes.protocol import Backend
 
 
 class Run(NamedTuple):
+    """These values in, and those outputs out. Either `names` or `places` says which."""
+
     names: Sequence[str] | None
     feed: Feed
+    places: Places | None = None
 
-    def on(self, backend: Backend, control: Control | None) -> Any:
-        return backend.run(self.names, self.feed, control)
+    @classmethod
+    def into(cls, places: Places, feed: Feed) -> Run:
+        return cls(None, feed, places)
 
-
-class RunInto(NamedTuple):
-    outputs: dict[str, Any]
-    feed: Feed
-
-    def on(self, backend: Backend, control: Control | None) -> Any:
-        return backend.run_into(self.outputs, self.feed, control)
+    def on(self, backend: Backend, control: Control | None) -> Sequence[Any]:
+        if self.places is None:
+            return backend.run(self.names, self.feed, control)
+        return backend.run_into(self.places, self.feed, control)
 
 
 class Invoke(NamedTuple):
     """Anything but a run."""
 
     method: str
-    arguments: tuple[Any, ...] = ()
+    arguments: tuple[object, ...] = ()
 
     def on(self, backend: Backend, control: Control | None) -> Any:
         return backend.call(self.method, self.arguments, control)
 
 
-Call = Run | RunInto | Invoke
+Call = Run | Invoke

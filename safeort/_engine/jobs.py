@@ -8,7 +8,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
-from safeort._base import native, sync
+from safeort._base import sync
+from safeort._system import native
 
 _LEAST_THREADS = 8
 

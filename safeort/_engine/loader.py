@@ -16,7 +16,7 @@ from safeort._runtimes.protocol import Hooks, warm
 from safeort._runtimes.serialized import Device
 
 if TYPE_CHECKING:
-    from safeort._workers.pool import Pool
+    from safeort._workers.host.pool import Pool
 
 
 class Origin:
@@ -67,7 +67,7 @@ class Load(NamedTuple):
         return Gate(backend, marker.leave if marker else None)
 
     def _in_workers(self, control: Control) -> Gate:
-        from safeort._workers.backend import IsolatedBackend
+        from safeort._workers.host.backend import IsolatedBackend
 
         plan = self.recipe.plan
         backend = IsolatedBackend(plan.shared or _private_pool(plan), *self[:3])
@@ -81,8 +81,8 @@ class Load(NamedTuple):
 
 
 def _private_pool(plan: Plan) -> Pool:
+    from safeort._workers.host.pool import Pool
     from safeort._workers.launch import Launch
-    from safeort._workers.pool import Pool
 
     origin: Origin = plan.origin or Origin()
     if not isinstance(origin.launch, Launch):

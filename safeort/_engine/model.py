@@ -24,9 +24,9 @@ from safeort._engine.gate import CANCEL_GRACE, Gate
 from safeort._engine.jobs import Jobs
 from safeort._engine.recovery import Recovery
 from safeort._engine.repair import Repairs
+from safeort._model.files.snapshot import Snapshot
 from safeort._model.recipe import Plan, Recipe, Target
 from safeort._model.signature import Placement, Signature
-from safeort._model.snapshot import Snapshot
 from safeort._runtimes.protocol import Hooks
 from safeort.errors import DeadlineError, FallbackWarning, SafeOrtError
 

@@ -15,10 +15,10 @@ from safeort._base import sync, vendors
 from safeort._base.control import Control
 from safeort._devices import names
 from safeort._engine.budget import Budget
-from safeort._engine.calls import Call, Invoke, Run, RunInto
+from safeort._engine.calls import Call, Invoke, Run
 from safeort._model import values
 from safeort._model.recipe import Target
-from safeort._model.values import Elsewhere, Holder, Pointer
+from safeort._model.values import Holder, Pointer, WorkerTensor
 from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -117,9 +117,9 @@ def _on_the_host(call: Call) -> Call:
     if isinstance(call, Invoke):
         raise UnsupportedError("Only a run can be tried elsewhere.")
     feed = {name: host_copy(value) for name, value in call.feed.items()}
-    if isinstance(call, Run):
+    if call.places is None:
         return Run(call.names and list(call.names), feed)
-    return RunInto(dict.fromkeys(call.outputs), feed)
+    return Run.into(dict.fromkeys(call.places), feed)
 
 
 def host_copy(value: Any) -> Any:
@@ -129,7 +129,7 @@ def host_copy(value: Any) -> Any:
             raise UnsupportedError("An address on a device can't be read.")
         value = values.at_address(value.address, value.element_type, value.shape)
     try:
-        if isinstance(value, Elsewhere) or vendors.is_raw(value, "OrtValue"):
+        if isinstance(value, WorkerTensor) or vendors.is_raw(value, "OrtValue"):
             return value.numpy().copy()
         return copy.deepcopy(value)
     except Exception as error:

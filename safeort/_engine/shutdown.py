@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import atexit
 
-from safeort._base import forks, native, sync
+from safeort._base import forks, sync
 from safeort._engine.gate import CANCEL_GRACE
 from safeort._engine.lease import Ending
 from safeort._engine.loader import Loads
 from safeort._engine.model import models
 from safeort._engine.slot import slots
+from safeort._system import native
 
 
 def _at_exit() -> None:

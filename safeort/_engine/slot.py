@@ -161,7 +161,7 @@ class Slot:
         forks.notice()
         r, memory, models = self.reporter, 0, self._models.items()
         if pids := {pid for model in models for pid in model.worker_pids(draining_too=True)}:
-            from safeort._workers.system import resident_bytes
+            from safeort._system.processes import resident_bytes
 
             memory = sum(map(resident_bytes, pids))
         busy = sum(model.calls_in_flight() for model in models)

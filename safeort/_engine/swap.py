@@ -14,7 +14,7 @@ from safeort._engine.model import Model
 from safeort._engine.slot import Slot, may_wait
 from safeort._model.recipe import Recipe
 from safeort._model.signature import difference
-from safeort._runtimes.protocol import Feed
+from safeort._model.values import Feed
 from safeort.errors import InvalidInputError, SwapError
 
 # A session to take from, or a function from the old recipe to the new.

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from safeort._base import sync
 from safeort._engine.lease import Ending
 from safeort._engine.slot import Slot
-from safeort._model.snapshot import Stamp, stamp
+from safeort._model.files.snapshot import Stamp, stamp
 
 Stamps = dict[str, Stamp]
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from safeort._base import callers
-from safeort._model import in_memory
-from safeort._model import snapshot as snapshots
+from safeort._model.files import in_memory
+from safeort._model.files import snapshot as snapshots
+from safeort._model.files.snapshot import ModelSource, Snapshot, Stamp
+from safeort._model.files.sources import Places, working_folder
 from safeort._model.settings import (
     CONTEXT_PATH,
     WEIGHTS_FOLDER,
@@ -14,8 +16,6 @@ from safeort._model.settings import (
     Settings,
     takes_options_from_models,
 )
-from safeort._model.snapshot import ModelSource, Snapshot, Stamp
-from safeort._model.sources import Places, working_folder
 from safeort.errors import UnsupportedError
 
 Providers = tuple[tuple[str, dict[str, str]], ...]

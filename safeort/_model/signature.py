@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+DType = np.dtype[Any]
 Dimension = int | str | None
 
 # ONNX's element types, by number.
@@ -17,7 +18,7 @@ ELEMENT_NAMES = dict(enumerate(_ELEMENTS.split()))
 ELEMENT_NUMBERS = {name: number for number, name in ELEMENT_NAMES.items()}
 
 # The element types that numpy has.
-DTYPES: dict[str, np.dtype[Any]] = {
+DTYPES: dict[str, DType] = {
     name: np.dtype({"float": "float32", "string": "object"}.get(name, name))
     for number, name in ELEMENT_NAMES.items()
     if 1 <= number <= 15

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from safeort._model.blob import Blob
+from safeort._model.files.blob import Blob
+from safeort._model.files.snapshot import Snapshot
+from safeort._model.files.sources import Places
 from safeort._model.recipe import Plan, PoolSettings, Recipe, portable
 from safeort._model.settings import Settings
-from safeort._model.snapshot import Snapshot
-from safeort._model.sources import Places
 from safeort.errors import UnsupportedError
 
 VERSION = 2

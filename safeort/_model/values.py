@@ -1,16 +1,16 @@
-"""Values that a numpy array alone can't express."""
+"""The values that go into a run and come out of it. Each kind says where its data lives."""
 
 import ctypes
 import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from safeort._base import vendors
-from safeort._model.signature import DTYPES, ELEMENT_NAMES, ELEMENT_NUMBERS
+from safeort._model.signature import DTYPES, ELEMENT_NAMES, ELEMENT_NUMBERS, DType
 
-Array = np.ndarray[Any, np.dtype[Any]]
+Array = np.ndarray[Any, DType]
 
 SMALL = 64 << 10  # outputs up to this size are copied, so that they keep no arena alive
 
@@ -43,15 +43,36 @@ class OnDevice(NamedTuple):
 Extent = tuple[object, int, int]  # whose memory it is, the first address and the one after the last
 
 
-class Elsewhere:
-    """A tensor on a device in another process. It has the methods of onnxruntime's OrtValue."""
+class DeviceTensor(Protocol):
+    """A tensor on a device: one of onnxruntime's own OrtValues, or a `WorkerTensor`."""
+
+    def device_name(self) -> str: ...
+    def element_type(self) -> int: ...
+    def data_type(self) -> str: ...
+    def shape(self) -> list[int]: ...
+    def data_ptr(self) -> int: ...
+    def is_tensor(self) -> bool: ...
+    def numpy(self) -> Array: ...
+    def update_inplace(self, data: Any) -> None: ...
+
+
+class WorkerTensor(DeviceTensor):
+    """A tensor on a device in another process."""
 
     # Its `data_ptr` is a made-up address from here up, where no process has real memory.
     FIRST_ADDRESS = 1 << 62
     extent: Extent
 
-    def numpy(self) -> Any:
-        raise NotImplementedError
+
+# In host memory (an array may lie in memory that workers share), at an address, or on a device.
+Tensor = Array | Packed | Pointer | DeviceTensor
+# Sequences and maps are plain lists and dicts. None is an optional value that is absent.
+Value = Tensor | list["Value"] | dict[str | int, float] | None
+# Where an output is to go. With None, the runtime chooses.
+Place = Tensor | OnDevice | None
+Places = dict[str, Place]
+Feed = Mapping[str, object]  # as a caller gives it
+Inputs = dict[str, Value]  # once it has been checked
 
 
 class Holder:
@@ -147,7 +168,7 @@ def extent(value: Any) -> Extent | None:
         for size, stride in zip(value.shape, value.strides, strict=True):
             start, end = start + min(0, (size - 1) * stride), end + max(0, (size - 1) * stride)
         return ("cpu", start, end + value.itemsize) if value.size else None
-    if isinstance(value, Elsewhere):
+    if isinstance(value, WorkerTensor):
         return value.extent
     if vendors.is_raw(value, "OrtValue") and value.is_tensor():
         shape = tuple(value.shape())

@@ -14,8 +14,8 @@ from safeort._base import vendors
 from safeort._base.arguments import listing, suggest
 from safeort._base.raw_errors import also
 from safeort._model import values
-from safeort._model.signature import DTYPES, ELEMENT_NAMES, Port, Signature, element_of
-from safeort._model.values import Array, Elsewhere, Holder, Packed, Pointer
+from safeort._model.signature import DTYPES, ELEMENT_NAMES, DType, Port, Signature, element_of
+from safeort._model.values import Array, Holder, Packed, Pointer, WorkerTensor
 from safeort.errors import InvalidInputError
 
 # Programs match on onnxruntime's messages, so each of ours ends with the one that it stands for.
@@ -164,7 +164,7 @@ def _convert(name: str, type_name: str, value: Any) -> Any:
         value = value._safeort_content
     elif not isinstance(value, ndarray | list) and vendors.is_raw(value, "OrtValue"):
         value = values.content_of(value)
-    native = isinstance(value, Elsewhere) or type(value).__module__.startswith("onnxruntime.")
+    native = isinstance(value, WorkerTensor) or type(value).__module__.startswith("onnxruntime.")
     if native or type_name.startswith("sparse"):
         return value  # on a device, or sparse: for onnxruntime to check
     if type_name.startswith("optional("):
@@ -235,7 +235,7 @@ def _mismatch(given: str, element: str) -> str:
     return f"{_RAW}Unexpected input data type. {types}"
 
 
-def _cast_exactly(name: str, expected: str, array: Array, dtype: np.dtype[Any]) -> Array:
+def _cast_exactly(name: str, expected: str, array: Array, dtype: DType) -> Array:
     numbers = array.dtype.kind in "biuf" + dtype.kind.replace("O", "") or (
         array.dtype.hasobject and all(isinstance(item, Real) for item in array.flat)
     )

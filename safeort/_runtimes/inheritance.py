@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
-from safeort._base import libraries, vendors
+from safeort._base import vendors
 from safeort._model.recipe import short_name
 from safeort._model.settings import Environment, ProcessSettings
+from safeort._system import libraries
 
 
 def capture(drivers: bool = True) -> ProcessSettings:

@@ -13,7 +13,7 @@ from typing import Any
 from safeort._base import vendors
 from safeort._base.raw_errors import also, translate
 from safeort._model.recipe import DRIVERLESS, short_name
-from safeort._model.values import Elsewhere, OnDevice, Pointer
+from safeort._model.values import OnDevice, Pointer, WorkerTensor
 from safeort._runtimes import failures, serialized
 from safeort.errors import (
     InferenceError,
@@ -51,7 +51,7 @@ class Reach:
             return self.includes(value.device_type)
         if is_on_a_device(value):
             return self.includes(value.device_name().lower()) and self._owns(value)
-        return not isinstance(value, Elsewhere)
+        return not isinstance(value, WorkerTensor)
 
 
 def is_on_a_device(value: Any) -> bool:
@@ -68,7 +68,7 @@ def localize(name: str, value: Any, reach: Reach) -> Any:
         return value
     if isinstance(value, Pointer):
         raise _unreachable(name, value)
-    return value.numpy() if isinstance(value, Elsewhere) else use(value.numpy)
+    return value.numpy() if isinstance(value, WorkerTensor) else use(value.numpy)
 
 
 def destination(name: str, place: Any, reach: Reach) -> Any:

@@ -7,11 +7,9 @@ import numpy as np
 
 from safeort._base.control import Control
 from safeort._model.settings import Settings
-from safeort._model.signature import Placement, Signature
-from safeort._model.values import Array
+from safeort._model.signature import DType, Placement, Signature
+from safeort._model.values import Array, Feed
 from safeort.errors import SafeOrtError
-
-Feed = Mapping[str, Any]
 
 # A graph that was captured in a warm-up would be replayed on the warm-up's own memory.
 WARMING = Settings(entries={"gpu_graph_id": "-1"})
@@ -88,7 +86,7 @@ class Backend(Protocol):
         """The device has failed, so end the processes that have it open, unless that is ours."""
         return
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """An array that a run can use without a copy."""
         return np.empty(shape, dtype)
 

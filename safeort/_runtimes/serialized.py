@@ -6,9 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from safeort._base import native, sync
+from safeort._base import sync
 from safeort._base.control import Control, locked
-from safeort._runtimes.protocol import Backend, Feed
+from safeort._model.values import Feed
+from safeort._runtimes.protocol import Backend
+from safeort._system import native
 
 T = TypeVar("T")
 

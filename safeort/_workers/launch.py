@@ -8,7 +8,7 @@ import sys
 from typing import Any, NamedTuple
 
 from safeort._base import vendors
-from safeort._model.sources import working_folder
+from safeort._model.files.sources import working_folder
 from safeort._workers import interpreter
 
 MARKER = "SAFEORT_WORKER"
@@ -35,7 +35,7 @@ def complete(name):
     package.__spec__.loader.exec_module(package)
     return getattr(package, name)
 package.__getattr__ = complete
-from safeort._workers.server import main
+from safeort._workers.worker.server import main
 main()
 """
 

@@ -15,7 +15,7 @@ import pytest
 
 import safeort
 from safeort import UnsupportedError
-from safeort._api.module import FORWARDED
+from safeort._api.onnxruntime.module import FORWARDED
 
 from support import alive
 from support.models import FEED, WEIGHTED_FEED, X, add, model, proto, save_external, weighted

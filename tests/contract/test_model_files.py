@@ -17,11 +17,11 @@ import pytest
 
 import safeort
 from safeort import ModelLoadError
-from safeort._model import staging
-from safeort._model.blob import Blob
+from safeort._model.files import staging
+from safeort._model.files.blob import Blob
+from safeort._model.files.snapshot import Snapshot, capture
 from safeort._model.recipe import Plan, Recipe
 from safeort._model.settings import WEIGHTS_FOLDER
-from safeort._model.snapshot import Snapshot, capture
 
 from support import TESTS, kill, linux_only, posix_only, script, until
 from support.layouts import HOLDERS, LAYOUTS, UNCOPIED, ZEROS, pointing_at, weights, write

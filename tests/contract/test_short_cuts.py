@@ -191,7 +191,7 @@ def test_weights_that_a_functions_default_attribute_names(make, isolated, tmp_pa
 
 
 def test_every_place_that_can_hold_a_tensor_is_searched():
-    from safeort._model.onnx_file import OnnxFile
+    from safeort._model.files.onnx_file import OnnxFile
 
     def paths(message, trail):
         for field in message.fields:

@@ -8,11 +8,11 @@ import sys
 import pytest
 
 import safeort
-from safeort._base import libraries
 from safeort._base.control import Control
 from safeort._devices import names
 from safeort._runtimes import inheritance
-from safeort._workers.throwaway import Throwaway
+from safeort._system import libraries
+from safeort._workers.host.throwaway import Throwaway
 
 from support import WINDOWS, script
 from support.models import add

@@ -11,7 +11,7 @@ import pytest
 
 import safeort
 from safeort import DeadlineError, FallbackWarning, InferenceError, WorkerCrashedError
-from safeort._workers import late
+from safeort._workers.host import abandoned
 
 from support import Background, posix_only, script, until
 from support.models import FEED, add, model
@@ -138,7 +138,7 @@ def serve(session, until_done, **keywords):
 
 
 def test_a_device_that_keeps_hanging_is_left(gpu, isolate, monkeypatch):
-    monkeypatch.setattr(late, "PATIENCE", 0.5)
+    monkeypatch.setattr(abandoned, "PATIENCE", 0.5)
     events = []
     session = isolate(add(1), device=["webgpu", "cpu"], timeout=0.2, on_event=events.append)
     serve(session, bool)
@@ -186,7 +186,7 @@ def test_a_child_forked_after_a_gpu_load_gets_the_right_answer(gpu, isolated):
 
 
 def test_only_the_session_to_blame_fails_in_a_pool(gpu, make, monkeypatch):
-    monkeypatch.setattr(late, "_patience", lambda *_: 0)
+    monkeypatch.setattr(abandoned, "_patience", lambda *_: 0)
     events = []
     with safeort.WorkerPool() as pool:
         guilty = make(add(1), device="webgpu", isolated=pool)

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from safeort._workers.evidence import Collector, Evidence, dumps
+from safeort._crash import Collector, Evidence, dumps
 
 from support import TESTS, WINDOWS, drivers, environment, linux_only, source, until
 from support.models import DIVIDE, add
@@ -31,7 +31,7 @@ PYTHON = sys._base_executable if WINDOWS else sys.executable  # a venv's is only
 WORKER = """
 import ctypes, importlib.util, json, os, signal, sys, threading
 sys.modules["safeort"] = importlib.util.module_from_spec(importlib.util.find_spec("safeort"))
-from safeort._workers import evidence
+from safeort import _crash
 if sys.platform == "win32":
     ctypes.windll.kernel32.SetErrorMode(0x8003)
 else:
@@ -39,12 +39,12 @@ else:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.dup2(int(sys.argv[2]), 5)
 config = json.loads(sys.argv[1])
-evidence.install(config)
+_crash.install(config)
 free, holding = ctypes.CDLL(sys.argv[3]), ctypes.PyDLL(sys.argv[3])  # the second keeps the GIL
 
 def serve(call):
     def work():
-        print(evidence.enter_thread(), flush=True)
+        print(_crash.enter_thread(), flush=True)
         call()
     thread = threading.Thread(target=work)
     thread.start()
@@ -153,7 +153,7 @@ def test_threads_that_fault_together_give_one_stack(start):
 def test_installing_again_takes_the_handlers_back(start):
     code = """
     signal.signal(signal.SIGABRT, signal.SIG_DFL)
-    for thread in [serve(lambda: [evidence.install(config) for _ in range(50)]) for _ in range(4)]:
+    for thread in [serve(lambda: [_crash.install(config) for _ in range(50)]) for _ in range(4)]:
         thread.join()
     free.fault_abort()
     """

@@ -9,7 +9,9 @@ import pytest
 
 import safeort
 from safeort import UnsupportedError, WorkerCrashedError
-from safeort._workers import codec, memory, page, replies, runs, system
+from safeort._system import processes
+from safeort._workers.host import arena, runs
+from safeort._workers.protocol import codec, page, replies
 
 from support import backend_of, kill, posix_only, until
 from support.models import FEED, LOOP, X, add, identity, model
@@ -88,7 +90,7 @@ def test_keeping_thousands_of_results_exhausts_no_descriptors(isolate):
 def test_an_empty_array_is_passed_without_a_copy_and_outlives_everything(isolate, monkeypatch):
     session = isolate(add(1))
     x = session.empty((3, 100_000), np.float32)
-    monkeypatch.setattr(memory, "copy", None)
+    monkeypatch.setattr(arena, "copy", None)
     for k in range(3):
         x[:] = np.arange(3)[:, None] + k
         (y,) = session.run(None, {"x": x[1]})
@@ -188,7 +190,7 @@ def test_without_shared_memory_tensors_take_the_pipe(isolate, monkeypatch):
     def full(size):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(system, "create_memory", full)
+    monkeypatch.setattr(processes, "create_memory", full)
     session = isolate(add(1))
     x = session.empty(1_000_001)
     x[:] = 1

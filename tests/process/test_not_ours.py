@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from safeort._base import native
+from safeort._system import native
 
 from support import linux_only, posix_only, python, script, source
 
@@ -84,7 +84,7 @@ def test_calls_and_timeouts_work_under_green_threads(library, first):
             print(session.run(None, turns(3))[0][0], until(lambda: answers)[0][0])
             session.close()
         """
-    imports = "import numpy, safeort.testing, safeort._workers.backend\n"
+    imports = "import numpy, safeort.testing, safeort._workers.host.backend\n"
     done = python("-c", (patch + imports if first else imports + patch) + source(code))
     assert done.stdout.split() == ["late", "3.0", "2.0"] * 2, done.stderr
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from safeort._workers import system
+from safeort._system import processes
 
 from support import linux_only, posix_only, script
 
@@ -112,7 +112,7 @@ def test_an_interrupt_leaves_no_named_shared_memory(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     monkeypatch.setattr(_posixshmem, "shm_open", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        system.create_memory(4096)
+        processes.create_memory(4096)
     with pytest.raises(FileNotFoundError):
         shm_open(names[0], os.O_RDONLY)
 
@@ -121,7 +121,7 @@ def test_an_interrupt_as_a_file_is_opened_does_not_lose_it():
     script(
         """
         import _thread, functools, operator
-        from safeort._base.descriptors import Descriptor
+        from safeort._system.descriptors import Descriptor
         # All in C, so that the signal is waiting when the number reaches Python.
         steps = zip(map(os.dup, [2]), map(_thread.interrupt_main, [signal.SIGINT]))
         opener = functools.partial(next, map(operator.itemgetter(0), steps))

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import safeort
 from safeort._devices import known_answer, names, verdicts
-from safeort._model import snapshot
-from safeort._model.onnx_file import MalformedError, OnnxFile
-from safeort._workers import codec, page, replies
+from safeort._model.files import snapshot
+from safeort._model.files.onnx_file import MalformedError, OnnxFile
+from safeort._workers.protocol import codec, page, replies
 
 from support.models import LOOP, X
 

@@ -72,7 +72,7 @@ from safeort._base import plugin_wheels, vendors
 from safeort._base.control import Control
 from safeort._model.recipe import Target
 from safeort._model.settings import ProcessSettings
-from safeort._workers.throwaway import Throwaway
+from safeort._workers.host.throwaway import Throwaway
 with Throwaway(Target("cpu", "onnxruntime"), ProcessSettings(), Control(60)) as worker:
     assert worker.ask(plugin_wheels.find, "webgpu")[0] == "WebGpuExecutionProvider"
 assert "onnxruntime" in vendors.wheel_versions()

@@ -17,10 +17,10 @@ from safeort._base import arguments, vendors
 from safeort._base.control import Control
 from safeort._base.raw_errors import also
 from safeort._engine.slot import Slot
-from safeort._model import in_memory
+from safeort._model.files import in_memory
+from safeort._model.files.snapshot import Snapshot
 from safeort._model.recipe import Plan, Recipe, Target
 from safeort._model.settings import Calls, Settings
-from safeort._model.snapshot import Snapshot
 from safeort._runtimes import inheritance
 from safeort._runtimes.openvino import compiling, core, properties
 from safeort.errors import ModelLoadError, SafeOrtError
@@ -239,7 +239,7 @@ class Core:
         return self._safeort_answers[key]
 
     def _safeort_ask_a_worker(self, choice: Choice, method: str, given: Any, ir: Any) -> Any:
-        from safeort._workers.throwaway import Throwaway
+        from safeort._workers.host.throwaway import Throwaway
 
         control = Control(self._safeort_plan.load_timeout or _QUERY_TIMEOUT, "load")
         question = self._safeort_calls, method, self._safeort_plain(given), ir

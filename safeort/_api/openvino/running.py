@@ -32,7 +32,7 @@ from safeort._api.openvino.states import States
 from safeort._base import sync
 from safeort._base.control import Companion, Control
 from safeort._base.raw_errors import also
-from safeort._engine.calls import Run, RunInto
+from safeort._engine.calls import Run
 from safeort._engine.lease import Ending
 from safeort._engine.slot import Slot, may_wait
 from safeort._model.signature import DTYPES
@@ -52,11 +52,11 @@ class Shape:
         # A plain run would convert these as onnxruntime does.
         self._unusual = not _PLAIN.issuperset(outputs.elements)
 
-    def call(self, given: dict[int, Any], offers: dict[int, Any]) -> Run | RunInto:
+    def call(self, given: dict[int, Any], offers: dict[int, Any]) -> Run:
         feed = feeding.feed_of(self.inputs, given)
         if not (offers or self._unusual):
             return Run(None, feed)
-        return RunInto({p.name: offers.get(i) for i, p in enumerate(self.outputs.declared)}, feed)
+        return Run.into({p.name: offers.get(i) for i, p in enumerate(self.outputs.declared)}, feed)
 
 
 class Request:
@@ -234,7 +234,7 @@ class Request:
     def _control(self) -> Control:
         return control_for(self.slot.current.model.timeout, self._companion)
 
-    def _begin(self, control: Control, inputs: Any, share: bool) -> Run | RunInto:
+    def _begin(self, control: Control, inputs: Any, share: bool) -> Run:
         ports = self.shape.inputs
         given = feeding.gather(ports, inputs)
         self._left_in_the_parent()
@@ -270,13 +270,11 @@ class Request:
         else:
             tensors.write(self._inputs[index], value)
 
-    def _store(
-        self, outputs: list[Any], call: Run | RunInto, control: Control, took: float
-    ) -> None:
+    def _store(self, outputs: list[Any], call: Run, control: Control, took: float) -> None:
         if control.reason == "terminate":  # too late to stop it
             raise control.error()
         self.latency = took * 1000
-        offers = list(call.outputs.values()) if isinstance(call, RunInto) else [None] * len(outputs)
+        offers = list(call.places.values()) if call.places else [None] * len(outputs)
         for index, value in enumerate(outputs):
             held = self._outputs.get(index)
             if not isinstance(held, Tensor):

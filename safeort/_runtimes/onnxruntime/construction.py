@@ -9,13 +9,13 @@ from typing import Any
 from safeort._base import vendors
 from safeort._base.control import Control
 from safeort._base.raw_errors import translate
-from safeort._model import blob
+from safeort._model.files import blob
+from safeort._model.files.snapshot import Snapshot
 from safeort._model.recipe import Plan, Providers, Recipe, Target
 from safeort._model.settings import Settings
-from safeort._model.snapshot import Snapshot
 from safeort._runtimes.failures import describe
-from safeort._runtimes.onnxruntime import native_options, presenting
-from safeort._runtimes.onnxruntime.presenting import Shown
+from safeort._runtimes.onnxruntime import model_source, native_options
+from safeort._runtimes.onnxruntime.model_source import Shown
 from safeort.errors import DeviceUnavailableError, ModelLoadError, SafeOrtError
 
 
@@ -29,9 +29,9 @@ def construct(
 ) -> tuple[Any, ExitStack]:
     """The session, and what it points into, which must be closed after the session has gone."""
     snapshot, plan = recipe
-    settings = presenting.prepare(plan, settings)
-    compiling = presenting.compiles(settings, chosen)
-    shown = presenting.from_memory(snapshot, settings, compiling)
+    settings = model_source.prepare(plan, settings)
+    compiling = model_source.compiles(settings, chosen)
+    shown = model_source.from_memory(snapshot, settings, compiling)
     with ExitStack() as life:
         try:
             if shown is not None:
@@ -49,7 +49,7 @@ def construct(
                     if accelerated or not theirs or (alike and not snapshot.files):
                         raise
             with ExitStack() as load:
-                shown = presenting.as_given(snapshot, settings, compiling, load, life)
+                shown = model_source.as_given(snapshot, settings, compiling, load, life)
                 session = _create(shown, plan, chosen, control, life)
             if shown.in_place and snapshot.changed():
                 del session

@@ -5,7 +5,6 @@ from __future__ import annotations
 import traceback
 from typing import Any
 
-from safeort._base import native
 from safeort._base.control import Control, locked
 from safeort._model.recipe import (
     CPU_PROVIDER,
@@ -24,6 +23,7 @@ from safeort._runtimes.onnxruntime.construction import construct
 from safeort._runtimes.onnxruntime.running import OnnxRuntimeBackend
 from safeort._runtimes.protocol import Backend
 from safeort._runtimes.serialized import Device, Serialized
+from safeort._system import native
 from safeort.errors import DeviceUnavailableError
 
 # Their sessions may be loaded, run and freed from several threads at once. All others take turns.

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from safeort._base import sync, vendors
-from safeort._model import staging, values
-from safeort._model.blob import Blob
+from safeort._model import values
+from safeort._model.files import staging
+from safeort._model.files.blob import Blob
 from safeort._model.settings import Settings
 from safeort._model.values import Adapter, Packed
 from safeort._runtimes.onnxruntime import providers

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from safeort._base import libraries, plugin_wheels, sync, vendors
+from safeort._base import plugin_wheels, sync, vendors
 from safeort._model.recipe import short_name
 from safeort._model.settings import Environment, ProcessSettings
 from safeort._runtimes.failures import describe
+from safeort._system import libraries
 from safeort.errors import DeviceUnavailableError
 
 

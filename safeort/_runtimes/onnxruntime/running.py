@@ -20,19 +20,20 @@ from typing import Any, TypeVar
 
 from numpy import ndarray
 
-from safeort._base import native, sync, vendors
+from safeort._base import sync, vendors
 from safeort._base.control import Control, commandeered
 from safeort._base.raw_errors import also, translate
 from safeort._model import values
 from safeort._model.recipe import DRIVERLESS
 from safeort._model.signature import ModelMetadata, Placement, Port, Signature, element_of, lenient
-from safeort._model.values import SMALL, Packed, Pointer
+from safeort._model.values import SMALL, Feed, Packed, Pointer
 from safeort._runtimes import failures, locality, serialized
 from safeort._runtimes.companions import Companions
 from safeort._runtimes.feeds import Feeds
 from safeort._runtimes.onnxruntime import native_options, providers
 from safeort._runtimes.onnxruntime.native_binding import NativeBinding
-from safeort._runtimes.protocol import Backend, Feed
+from safeort._runtimes.protocol import Backend
+from safeort._system import native
 from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, UnsupportedError
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from safeort._model.snapshot import stamp
+from safeort._model.files.snapshot import stamp
 
 _VERSION = 1
 

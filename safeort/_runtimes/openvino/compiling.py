@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeort._base import vendors
-from safeort._model import in_memory
+from safeort._model.files import in_memory
 from safeort._model.recipe import Target
 from safeort._model.settings import Calls, Settings
 from safeort._runtimes.failures import describe

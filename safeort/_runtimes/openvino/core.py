@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from safeort._base import native, sync, vendors
+from safeort._base import sync, vendors
+from safeort._system import native
 
 
 class Process:

@@ -13,12 +13,12 @@ import numpy as np
 from safeort._base import sync, vendors
 from safeort._base.control import Control
 from safeort._base.raw_errors import also, translate
-from safeort._model import in_memory, staging
-from safeort._model.onnx_file import MalformedError, OnnxFile, Unread
+from safeort._model.files import in_memory, staging
+from safeort._model.files.onnx_file import MalformedError, OnnxFile, Unread
+from safeort._model.files.snapshot import Snapshot
 from safeort._model.recipe import Recipe, Target
 from safeort._model.settings import PROVIDER_CALLS, Environment, Settings
 from safeort._model.signature import Placement, Port, Signature
-from safeort._model.snapshot import Snapshot
 from safeort._runtimes.failures import describe
 from safeort._runtimes.openvino import cache, compiling, core
 from safeort._runtimes.openvino.requests import Requests

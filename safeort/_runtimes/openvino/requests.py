@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from safeort._base import native, sync, vendors
+from safeort._base import sync, vendors
 from safeort._base.control import Control, locked
 from safeort._runtimes import failures
 from safeort._runtimes.companions import Companions
 from safeort._runtimes.openvino.core import Process
+from safeort._system import native
 
 Read = Callable[[Any], list[Any]]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from safeort._base import native, vendors
+from safeort._base import vendors
 from safeort._base.control import Control
 from safeort._base.raw_errors import also, translate
 from safeort._model import values
@@ -20,13 +20,14 @@ from safeort._model.signature import (
     Signature,
     element_of,
 )
-from safeort._model.values import Packed, Pointer
+from safeort._model.values import Feed, Packed, Pointer
 from safeort._runtimes import failures, locality
 from safeort._runtimes.feeds import Feeds, check_shape
 from safeort._runtimes.openvino import methods, tensors
 from safeort._runtimes.openvino.core import Process
 from safeort._runtimes.openvino.requests import Requests
-from safeort._runtimes.protocol import Backend, Feed
+from safeort._runtimes.protocol import Backend
+from safeort._system import native
 from safeort.errors import InvalidInputError, SafeOrtError, UnsupportedError
 
 _HOST = locality.Reach()

@@ -1,0 +1,1 @@
+"""A model's files: reading them, copying them, and laying the copy out again."""

@@ -1,0 +1,1 @@
+"""What differs between operating systems: descriptors, processes and the C library."""
