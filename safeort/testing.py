@@ -77,7 +77,7 @@ def _fail_next_run(session: Handle[Slot], how: str) -> None:
         raise UnsupportedError(
             f"A real {how} would take this process with it. Make the session with isolated=True."
         )
-    model.faults.append(how)
+    model.admission.faults.append(how)
 
 
 @contextlib.contextmanager

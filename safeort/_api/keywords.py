@@ -10,8 +10,8 @@ from safeort._api.pool import MAX_WORKERS, WorkerPool
 from safeort._base import arguments, vendors
 from safeort._base.control import Control
 from safeort._devices import names
-from safeort._engine.loader import Origin
-from safeort._engine.referee import host_copy
+from safeort._engine.admission import Origin
+from safeort._engine.trials import host_copy
 from safeort._model.raw_options import read_raw
 from safeort._model.recipe import Plan, PoolSettings, normalize_providers
 from safeort._model.settings import Settings

@@ -77,7 +77,7 @@ class WorkerPool(Handle[Shared]):
         max_memory: int | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        from safeort._workers.host.errand import Owner
+        from safeort._workers.host.call_info import Owner
         from safeort._workers.host.pool import Pool
         from safeort._workers.host.request import await_start
         from safeort._workers.launch import Launch
@@ -115,8 +115,9 @@ class WorkerPool(Handle[Shared]):
         return tuple(handle for slot in members if (handle := slot.handle()) is not None)
 
     def restart(self) -> None:
-        """Replace every worker, one after another, and return when that is done. No call fails.
+        """Replace every worker, one after another, and return when that is done.
 
+        If a new worker can't load every model, this raises, and the old one serves on.
         Values on a device, and a stateful model's state, go with their worker.
         """
         pool = self._safeort_live().pool

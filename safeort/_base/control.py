@@ -41,13 +41,28 @@ class Control:
     `options` are the run's settings, for the backend. `raw` is the caller's raw onnxruntime
     RunOptions, whose `terminate` can only be polled. A `companion` names what the backend keeps
     for this caller between calls. A call that goes `alone` shares its worker with no other.
+    One with a `worker` must be served by that one.
     Nothing but a close ever stops a `plain` one, so it can serve one call after another.
     A `quiet` one logs nothing, since it will be made again if it fails.
     """
 
     __slots__ = (
-        "__weakref__", "_hook", "_lock", "alone", "companion", "deadline", "options", "plain",
-        "quiet", "raw", "reason", "timeout", "what",
+        "__weakref__",
+        "_hook",
+        "_lock",
+        "_parent",
+        "_stopwatch",
+        "alone",
+        "companion",
+        "deadline",
+        "options",
+        "plain",
+        "quiet",
+        "raw",
+        "reason",
+        "timeout",
+        "what",
+        "worker",
     )  # fmt: skip
 
     def __init__(self, timeout: float | None = None, what: Literal["run", "load"] = "run") -> None:
@@ -59,8 +74,18 @@ class Control:
         self.companion: Companion | None = None
         self.alone = self.plain = self.quiet = False
         self.reason: Reason | None = None
+        self.worker: object = None
+        self._parent: Control | None = None
+        # A load that is late counts against its device, so time asleep must not make it late.
+        self._stopwatch = timers.Stopwatch() if what == "load" and timeout else None
         self._hook: Callable[[], object] | None = None
         self._lock = sync.Lock()
+
+    def branch(self, timeout: float | None = None) -> Control:
+        """For one part of a load, which has settings of its own but stops when the whole does."""
+        part = Control(timeout, self.what)
+        part._parent, part.alone = self, self.alone
+        return part
 
     def stop(self, reason: Reason) -> None:
         self.reason = self.reason or reason
@@ -72,7 +97,11 @@ class Control:
 
     def stopped(self) -> bool:
         if self.reason is None:
-            if sync.passed(self.deadline):
+            if self._stopwatch is not None and self.deadline is not None:
+                self.deadline += self._stopwatch.slept()
+            if (parent := self._parent) is not None and parent.stopped():
+                self.timeout, self.reason = parent.timeout, parent.reason
+            elif sync.passed(self.deadline):
                 self.reason = "deadline"
             elif self.raw is not None and _terminated(self.raw):
                 self.reason = "terminate"
@@ -100,10 +129,10 @@ class Control:
         try:
             self._hook = hook
             self.check()
-            if self.deadline is not None:
-                timer = timers.Timer(self.deadline, lambda: self.stop("deadline"))
-            if self.raw is not None:
+            if self.raw is not None or self._stopwatch or self._parent:
                 timers.after(sync.SLICE, self._poll)
+            elif self.deadline is not None:
+                timer = timers.Timer(self.deadline, lambda: self.stop("deadline"))
             return call(*args)
         finally:
             self._hook = None  # before anything that can be interrupted
@@ -113,8 +142,8 @@ class Control:
                 timer.cancel()
 
     def _poll(self) -> None:
-        if _terminated(self.raw):
-            self.stop("terminate")
+        if self._hook is not None and self.stopped():
+            self.stop(self.reason or "terminate")
         elif self._hook is not None:
             timers.after(sync.SLICE, self._poll)
 

@@ -1,4 +1,4 @@
-"""What lies behind an error, as far as whoever raised it can tell. `recovery` acts on it."""
+"""What lies behind an error, as far as whoever raised it can tell. `_engine.policy` acts on it."""
 
 from typing import Literal
 
@@ -8,20 +8,19 @@ DeviceFault = Literal[
     "memory",  # the driver says that the device is full
 ]
 
-Fault = (
-    DeviceFault
-    | Literal[
-        "absent",  # no worker has the model just now, so nothing was done
-        "bystander",  # the worker went for some other call's sake
-        "suspect",  # the worker died with several calls in it
-        "crash",
-        "killed",  # from outside
-        "rehearsed",  # by safeort.testing
-        "late",  # the worker was ended as soon as a run was late
-        "hang",  # it was ended after it had been given ample time
-        "wedged",  # likewise, and no run had succeeded since the last one was ended
-    ]
-)
+WorkerFault = Literal[
+    "absent",  # no worker has the model just now, so nothing was done
+    "bystander",  # the worker ended because of some other call
+    "suspect",  # the worker died with several calls in it
+    "crash",
+    "killed",  # from outside
+    "rehearsed",  # by safeort.testing
+    "late",  # the worker was ended as soon as a run was late
+    "hang",  # it was ended after it had been given ample time
+    "wedged",  # likewise, and no run had succeeded since the last one was ended
+]
+
+Fault = DeviceFault | WorkerFault
 
 
 def backoff(failures: int) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from safeort._base import sync
 from safeort._base.logs import log
 
+_LONGEST_PAUSE = 0.5  # of a process that is awake, and whose waits are cut into slices
 _LINGER = 1.0  # so that a stream of timed runs doesn't start a thread for each
 
 
@@ -30,6 +31,24 @@ class Timer:
 
 def after(delay: float, action: Callable[[], object]) -> Timer:
     return Timer(sync.deadline_in(delay), action)
+
+
+class Stopwatch:
+    """Notices that the process has been asleep or stopped. Its owner must ask it often.
+
+    No clock says that on every system. But a long gap between two questions, in which the process
+    did almost no work, can mean nothing else.
+    """
+
+    def __init__(self) -> None:
+        self._wall, self._cpu = time.perf_counter(), time.process_time()
+
+    def slept(self) -> float:
+        """For how many seconds, since it was last asked."""
+        wall, cpu = self._wall, self._cpu
+        self._wall, self._cpu = time.perf_counter(), time.process_time()
+        gap = self._wall - wall
+        return gap if gap > _LONGEST_PAUSE and self._cpu - cpu < gap / 4 else 0.0
 
 
 def rest() -> None:

@@ -34,6 +34,14 @@ def remember(recipe: Recipe, target: Target, reason: str) -> None:
         _record("left", _key(recipe, target), _about(recipe, target), reason)
 
 
+def forgive(recipe: Recipe, target: Target) -> None:
+    """The user has asked for the device again, and the model has loaded on it."""
+    if (reason := why_left(recipe, target)) is not None:
+        store.remove(store.path_of(f"left-{_key(recipe, target)}.json"))
+        if recipe.plan.auto:  # it is still too soon to trust it with the application's process
+            _record("died", _key(recipe, target), _about(recipe, target), reason)
+
+
 def why_left(recipe: Recipe, target: Target) -> str | None:
     """The reason that `remember` was given, if it still holds."""
     # The key can be costly: for an `openvino.Model`, it means turning the model into IR.
@@ -123,7 +131,7 @@ class Marker:
 
 
 def _holder(path: str) -> dict[str, Any]:
-    """What a marker or a record says of its process and its model."""
+    """What a marker or a record says."""
     return (store.parse(store.read(path), VERSION) or ({}, 0))[0]
 
 

@@ -3,16 +3,24 @@
 from typing import NamedTuple
 
 from safeort._base import vendors
+from safeort._base.raw_errors import also
 from safeort._devices import names
 from safeort._model.recipe import CPU_PROVIDER, Recipe, Target, device_name
 from safeort._model.settings import PROVIDER_CALLS
-from safeort.errors import DeadlineError, DeviceUnavailableError, SafeOrtError, WorkerCrashedError
+from safeort.errors import (
+    DeadlineError,
+    DeviceUnavailableError,
+    ModelLoadError,
+    SafeOrtError,
+    UnsupportedError,
+    WorkerCrashedError,
+)
 
 
 class Step(NamedTuple):
     target: Target
     label: str  # what the caller called it
-    quiet: bool = False  # the caller left the choice to us, so skipping it is no news
+    quiet: bool = False  # the caller left the choice to us, so skipping it earns no warning
 
 
 class Skip(NamedTuple):
@@ -20,10 +28,33 @@ class Skip(NamedTuple):
     error: SafeOrtError
 
     @property
-    def news(self) -> bool:
+    def reason(self) -> str:
+        """The error's message, without any of a worker's output."""
+        return self.error._summary or str(self.error)
+
+    @property
+    def notable(self) -> bool:
         """Whether it deserves an event. A faulty driver does, even where it earns no warning."""
         faulty = self.error._faulty or isinstance(self.error, WorkerCrashedError | DeadlineError)
         return faulty or not self.step.quiet
+
+
+def no_device(skips: list[Skip]) -> SafeOrtError:
+    """The error when every device has been skipped. If one that works failed on this model, that
+    failure is what the caller needs to know."""
+    real = [skip for skip in skips if not isinstance(skip.error, DeviceUnavailableError)]
+    every = "".join(f"\n  {skip.step.label}: {skip.error}" for skip in skips)
+    if real:
+        error = real[-1].error
+        if real[-1] is skips[-1] or isinstance(error, ModelLoadError | UnsupportedError):
+            if len(skips) > 1:
+                error.add_note(f"Every device was tried:{every}")
+            return error
+    raw = dict.fromkeys(name for skip in skips for name in skip.error._raw[:1])
+    message = f"No device can run the model:{every}\n`safeort doctor` reports on every device."
+    failure = also(DeviceUnavailableError, message, *list(raw)[:1])
+    failure.__cause__ = next((skip.error for skip in skips if skip.error._faulty), None)
+    return failure
 
 
 def bypassed(target: Target, device: str) -> list[Skip]:

@@ -49,6 +49,7 @@ class _Question(NamedTuple):
     trial: Callable[[Throwaway], Verdict]
     timeout: float | None
     pool: PoolSettings | None = None  # whose variables and initializer the probe gets
+    afresh: bool = False  # a stored verdict that the device is faulty doesn't count
 
 
 def judge(
@@ -57,28 +58,27 @@ def judge(
     timeout: float | None,
     abort: Sequence[Switch] = (),
     pool: PoolSettings | None = None,
+    *,
+    afresh: bool = False,
 ) -> Verdict:
     """Whether the first provider or device of `target` gives right answers."""
-    return _ask(_known_answer(target, options, timeout)._replace(pool=pool), abort)
+    return _ask(_known_answer(target, options, timeout)._replace(pool=pool, afresh=afresh), abort)
 
 
 def judge_model(recipe: Recipe, target: Target, abort: Sequence[Switch]) -> Verdict:
     """Whether a process survives loading this very model. An ordinary error counts as survival."""
-    values, entries, calls, _ = recipe.plan.options
-    calls = tuple(call for call in calls if not any(map(callable, call[1])))
-    options = Settings(values | {"enable_profiling": False}, entries, calls)
-    plan = recipe.plan._replace(options=options, reloading=True)  # so that it writes no files
+    options = recipe.plan.options
 
     def trial(worker: Throwaway) -> Verdict:
         try:
-            worker.load(recipe._replace(plan=plan))
+            worker.load(recipe)
         except (WorkerCrashedError, DeadlineError):
             raise
         except SafeOrtError as error:
             return Verdict("failed", str(error))
         return Verdict("usable")
 
-    shapes = [call for call in calls if "dimension" in call[0]]
+    shapes = [call for call in options.calls if "dimension" in call[0]]
     key = [fingerprint.model(recipe.snapshot), target[:4], options.entries, shapes]
     timeout = recipe.plan.load_timeout
     return _ask(_Question(key, target, inheritance.capture(), trial, timeout), abort)
@@ -159,7 +159,9 @@ def _ask(question: _Question, abort: Sequence[Switch]) -> Verdict:
 
     def answer() -> Verdict:
         known = verdicts.read(path) if turn.last is seen else turn.last
-        # More patience earns a new try.
+        if question.afresh and known is not None and known.faulty and turn.last is seen:
+            known = None
+        # A device that hung is tried again if it is given longer.
         if known is None or 0 < known.waited < (timeout or float("inf")):
             known = turn.last = _try(question, abort)
             verdicts.write(path, question.target.name, known)

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
-from safeort._base import sync
+from safeort._base import callers, sync
 from safeort._base.logs import log
-from safeort.errors import WorkerCrashedError
+from safeort.errors import FallbackWarning, WorkerCrashedError
 
 Kind = Literal[
     "loaded", "swapped", "swap_failed", "crashed", "hung", "restarted", "fell_back", "unloaded",
@@ -98,6 +98,46 @@ class Reporter:
         log("warning" if event.error else "info", message + cause, extra={"event": event})
         if self.on_event is not None:
             tell("on_event", self.on_event, event)
+
+
+class Holder(Protocol):
+    number: int  # the generation that the model is to it
+    reporter: Reporter
+    listens: bool
+
+
+class Audience:
+    """Those who hold one model. Several sessions may, and each hears of it by its own number."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.holders: dict[Holder, None] = {}
+        self._last: list[Holder] = []  # who hears of a worker that dies in teardown
+
+    def remove(self, holder: Holder) -> None:
+        if holder.listens:
+            self._last = [holder]
+        self.holders.pop(holder, None)
+
+    def _listeners(self) -> dict[Reporter, int]:
+        holders = list(self.holders) or self._last
+        return {holder.reporter: holder.number for holder in holders if holder.listens}
+
+    def post(self, kind: Kind, device: str, error: BaseException | None = None) -> None:
+        for reporter, number in self._listeners().items():
+            reporter.post(Event(kind, number, device, error, self._name))
+
+    def flush(self, patience: float = 1.0) -> None:
+        for reporter in self._listeners():
+            reporter.flush(patience)
+
+    def warn(self, message: str) -> None:
+        """Once for each session."""
+        reporters = [holder.reporter for holder in list(self.holders) if holder.listens]
+        if any(message not in reporter.warned for reporter in reporters):
+            callers.warn(message, FallbackWarning)
+            for reporter in reporters:
+                reporter.warned.add(message)
 
 
 def tell(name: str, callback: Callable[..., object], *arguments: object) -> None:

@@ -24,14 +24,15 @@ SHUT: Final = object()
 CANCEL_GRACE = 5.0  # a runtime stops only between operators, and a hung driver never does
 
 
-class Passer(Protocol):
+class Call(Protocol):
     def on(self, backend: Any, control: Any, /) -> Any: ...
 
 
 class Gate:
     def __init__(self, backend: Any = None, on_free: Callable[[], object] | None = None) -> None:
         self.open = backend  # None once shut
-        self.device = ""
+        self.runs = 0  # that have succeeded
+        self.used = False  # for anything else, since `idle` last looked
         self.epoch = object()  # stands for this load, and so for the state that it holds
         self.freed = sync.Latch()
         self.timer: timers.Timer | None = None  # which has no purpose once the gate is shut
@@ -42,7 +43,7 @@ class Gate:
         self._freer = sync.Once()
         _gates.add(self)
 
-    def enter(self, call: Passer, control: object) -> Any:
+    def enter(self, call: Call, control: object) -> Any:
         """Make a call on the backend, or return SHUT."""
         pins, pin = self._pins, object()
         try:

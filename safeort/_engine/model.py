@@ -1,301 +1,392 @@
-"""One model for as long as anything holds it: loaded, dormant, or on its way back from a failure.
+"""One model for as long as anything holds it.
 
-Idle unloading, a fork, a failed device and a fall back are all the same step: shut the gate. The
-recipe is then loaded again, at once or when the next call finds the gate shut.
+It is in one `State`, which only `report` changes, and only as `policy.decide` says. Every load
+after the first is made by one thread, so that no caller's deadline can undo the work.
 """
 
 from __future__ import annotations
 
+import copy
+import itertools
 import os
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any, Literal, Protocol
 
-from safeort._base import callers, sync
-from safeort._base.control import Control, Switch
+from safeort._base import sync, timers
+from safeort._base.budget import Budget
+from safeort._base.control import Companion, Control
+from safeort._base.faults import backoff
+from safeort._base.logs import log
 from safeort._base.raw_errors import drop_locals
-from safeort._devices import fingerprint
-from safeort._devices.order import Skip, bypassed
-from safeort._devices.route import Route
-from safeort._engine import idle, loader
-from safeort._engine.events import Event, Kind, Reporter, tell
+from safeort._devices import health
+from safeort._devices.order import Skip
+from safeort._engine import idle, policy
+from safeort._engine.admission import Admission, Observer, Terms
+from safeort._engine.events import Audience, Holder, Kind
 from safeort._engine.gate import CANCEL_GRACE, Gate
 from safeort._engine.jobs import Jobs
-from safeort._engine.recovery import Recovery
-from safeort._engine.repair import Repairs
+from safeort._engine.policy import Action, State, Trigger
+from safeort._engine.trials import Trials
 from safeort._model.files.snapshot import Snapshot
 from safeort._model.recipe import Plan, Recipe, Target
 from safeort._model.signature import Placement, Signature
-from safeort._runtimes.protocol import Hooks
-from safeort.errors import DeadlineError, FallbackWarning, SafeOrtError
+from safeort.errors import DeadlineError, DeviceUnavailableError, FallbackWarning, SafeOrtError
 
-_LEAST_RELOAD = 10.0
+_TRY_AGAIN = 5.0  # if some of a model's workers still serve, so that no caller asks for the rest
+_numbers = itertools.count()
 
 
-class Holder(Protocol):
-    number: int
-    reporter: Reporter
-    listens: bool
+class _Task:
+    """The work of bringing a model back."""
+
+    def __init__(self) -> None:
+        self.thread: sync.Thread | None = None
+        self.finished = sync.Latch()
+        self.opened = False  # it has opened a gate, and has only its events left to deliver
+        self.error: Exception | None = None
 
 
 class Model:
     target: Target  # where it last ran
 
     def __init__(self, recipe: Recipe, token: str | None = "") -> None:
-        self.plan = recipe.plan._replace(origin=recipe.plan.origin or loader.Origin())
-        self.timeout = recipe.plan.timeout
-        self.snapshot: Snapshot | None = recipe.snapshot  # until it is retired
-        stem = os.path.splitext(os.path.basename(recipe.snapshot.path or "model"))[0]
-        self.name = recipe.plan.name or stem
+        self.admission = Admission(recipe)
+        self.name, self.timeout = self.admission.name, recipe.plan.timeout
+        self.audience = Audience(self.name)
         # Unpickled copies with the same token share a model. A stateful one has none.
         self.token = os.urandom(16).hex() if token == "" else token
+        self.sequence = (
+            Companion()
+        )  # for a stateful model's callers that have no state of their own
+        # These describe the latest load.
         self.gate = Gate()
-        self.holders: dict[Holder, None] = {}
         self.signature: Signature | None = None
         self.placement: Placement | None = None  # None while it isn't known where it will run
-        self.device = ""
-        self.in_worker = recipe.plan.isolated
-        self.exiled = False  # to a worker, because its device no longer works in this process
-        self.stateful = False
+        self.device, self.in_worker, self.stateful = "", recipe.plan.isolated, False
         self.plain = False  # a run needs nothing but the gate
-        self.used = False
-        self.renewing = False  # the gate was shut because of a failure
-        self.retired = False
-        self.jobs = Jobs()  # its own, so that runs stuck on one model can't starve the next
-        self.faults: list[str] = []  # for safeort.testing: what the next runs' workers must do
-        self.route = Route(recipe)
-        self.recovery = Recovery()
-        self.lock = sync.Lock()
-        self._repairs = Repairs()
-        self._load_took: dict[str, float] = {}  # the longest so far, on each accelerator
-        self._last_holder: Holder | None = None
-        self._gates: list[Gate] = []  # the current one, and any that are still draining
-        self._abort = Switch("closed")
+        # These are for `report` alone.
+        self._state, self._history = State.DORMANT, policy.History()
+        self._number, self._runs_seen, self._struck_at = next(_numbers), 0, 0.0
+        self._reloads = Budget(8, 2.0)
+        self._reset_threads()
         models.add(self)
 
+    def _reset_threads(self) -> None:
+        self._lock, self._task = sync.Lock(), None
+        self.jobs = Jobs()  # its own, so that runs stuck on one model can't starve the next
+        self.trials = Trials(self.admission)
+
+    _task: _Task | None
+
+    @property
+    def plan(self) -> Plan:
+        return self.admission.plan
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        return self.admission.snapshot
+
+    @property
+    def state(self) -> State:
+        """Closing takes no lock, so it has a switch of its own, which no transition can undo."""
+        return State.CLOSED if self.admission.closing.on else self._state
+
+    @property
+    def retired(self) -> bool:
+        return self.admission.closing.on
+
     def replan(self, plan: Plan) -> None:
-        self.plan, self.token = plan, self.token and os.urandom(16).hex()
+        self.admission.plan, self.token = plan, self.token and os.urandom(16).hex()
 
-    # Loading.
+    def post(self, kind: Kind, error: BaseException | None = None) -> None:
+        self.audience.post(kind, self.device, error)
 
-    def control(self, what: Literal["run", "load"], timeout: float | None) -> Control:
-        """For work of our own, which retiring the model stops."""
-        self._abort.follow(control := Control(timeout, what))
-        return control
+    # Changing state.
 
-    def load_control(self, target: Target) -> Control:
-        """A caller who set a `timeout` doesn't want to wait for ever for a driver that hangs in a
-        reload. So without a `load_timeout`, that gets ten times as long as any load before it."""
-        limit, took = self.plan.load_timeout, self._load_took.get(target.name)
-        if limit is None and took is not None and self.timeout is not None and self.in_worker:
-            limit = max(_LEAST_RELOAD, round(10 * took))
-        return self.control("load", limit)
+    def report(
+        self, gate: Gate, trigger: Trigger, error: SafeOrtError | None = None
+    ) -> Action | None:
+        """Something has happened to `gate`. Returns None if that is no longer the model's own."""
+        with self._lock:
+            backend = gate.open
+            if gate is not self.gate or (backend is None and trigger in policy.STRIKES):
+                return None
+            facts = self._facts(trigger)
+            self._state, action, self._history = policy.decide(
+                self.state, trigger, self._history, facts
+            )
+            if action is Action.LEAVE and error is not None:
+                crashes = self._history.only_crashes and self._history.strikes >= policy.LIMIT
+                self.admission.leave(self.target, error, crashes=crashes)
+                self.placement = None
+            if action in (Action.UNLOAD, Action.RELOAD, Action.LEAVE):
+                gate.open = None
+        if backend is not None and gate.open is None and trigger in policy.DEVICE_FAULTS:
+            backend.end_workers()
+        if action is Action.UNLOAD and trigger != "idle":
+            sync.soon("unload", gate.settle, 1.0)
+        self._start_task()
+        return action
 
-    def note_load(self, target: Target, took: float) -> None:
-        if target.accelerated:
-            self._load_took[target.name] = max(took, self._load_took.get(target.name, 0))
-
-    def _recipe(self) -> Recipe:
-        snapshot = self.snapshot
-        self.control("load", None).check()  # retiring sets `_abort` before it drops the snapshot
-        assert snapshot is not None
-        return Recipe(snapshot, self.plan)
-
-    def open(self, cancel: Switch | None = None) -> list[Skip]:
-        """Load on the first device that works, and open the gate. Returns those that didn't."""
-        recipe, switches = self._recipe(), [self._abort, *filter(None, [cancel])]
-
-        def load(target: Target) -> tuple[Gate, Target, bool]:
-            control, opened = self.load_control(target), list[Gate]()
-            if cancel is not None:
-                cancel.follow(control)
-            in_worker = self.exiled or loader.needs_worker(recipe, target)
-            request = loader.Load(recipe, target, self._hooks(target, opened), in_worker)
-            began = time.perf_counter()
-            try:
-                opened.append(loader.load(request, control))
-            finally:
-                if opened or target.name in self._load_took:
-                    self.note_load(target, time.perf_counter() - began)
-            return opened[0], target, in_worker
-
-        (gate, self.target, self.in_worker), skips = self.route.open(
-            recipe, load, switches, lambda device: self.progress("probing", device)
+    def _facts(self, trigger: Trigger) -> policy.Facts:
+        now, runs, others = time.perf_counter(), self.gate.runs, 0.0
+        if trigger in policy.SHARED:
+            others = health.of(self.target, self.plan).strike(self._number, policy.STRIKES[trigger])
+        facts = policy.Facts(
+            can_leave=self.admission.can_leave(),
+            in_worker=self.in_worker,
+            stateful=self.stateful,
+            worked=runs > self._runs_seen,
+            may_reload=trigger not in policy.DEVICE_FAULTS or self._reloads.take(),
+            quiet_for=now - self._struck_at,
+            others_strikes=others,
         )
-        placement = gate.open.placement
-        if not self.plan.reloading:
-            skips += bypassed(self.target, placement.device)
-        self._gates = [each for each in self._gates if not each.freed.done] + [gate]
-        self.plan = self.plan._replace(reloading=True)
-        self.signature = self.signature or gate.open.signature
-        self.placement, self.stateful = placement, placement.stateful
-        self.device = gate.device = placement.device
-        self.plain = self.timeout is None and not (self.stateful or self.target.accelerated)
-        if self.stateful:
-            self.token = None
-        for skip in skips:
-            drop_locals(skip.error)
-            self.post("fell_back", skip.error)
-        if self._repairs.task is not None:
-            self.post("restarted" if self.renewing and not skips else "loaded")
-        self.gate, self.renewing = gate, False
-        if self.retired:  # just too late to see the new gate
+        self._runs_seen = runs
+        if trigger in policy.STRIKES:
+            self._struck_at = now
+        return facts
+
+    def _lost(self, gate: Gate, error: SafeOrtError | None) -> None:
+        """One of `gate`'s workers has gone, by this model's fault if there is an `error`."""
+        if error is not None:
+            self.post("hung" if isinstance(error, DeadlineError) else "crashed", error)
+            sync.soon("events", self.audience.flush)
+        if (backend := gate.open) is not None and (error is not None or not backend.complete()):
+            self.report(gate, (error and error._fault) or "bystander", error)
+
+    def _restored(self) -> None:
+        self.post("restarted")
+
+    def _unload(self, gate: Gate) -> None:
+        if self.report(gate, "idle") is Action.UNLOAD:
             gate.retire(True)
-        elif self.stateful and not gate.open.ready():  # and its worker just too soon to be missed
-            gate.open = None
-        return skips
-
-    def load(self, cancel: Switch | None = None) -> None:
-        """The first load, on the caller's thread."""
-        self.announce(self.open(cancel))
-
-    def load_aside(self, target: Target, in_worker: bool) -> Gate:
-        """A second copy for a trial, which shares no worker and tells nobody."""
-        snapshot, plan = self._recipe()
-        plan = plan._replace(shared=None, workers=1, auto=False, reloading=True)
-        request = loader.Load(Recipe(snapshot, plan), target, Hooks(self.name), in_worker)
-        gate = loader.load(request, self.control("load", plan.load_timeout))
-        self._gates = [*self._gates, gate]  # so that a close or an exit waits for it
-        return gate
-
-    def _hooks(self, target: Target, opened: list[Gate]) -> Hooks:
-        this = weakref.ref(self)  # or its workers would keep a dropped session
-
-        def weakly(use: Callable[..., Any], otherwise: object = None) -> Callable[..., Any]:
-            return lambda *given: otherwise if (model := this()) is None else use(model, *given)
-
-        return Hooks(
-            self.name,
-            progress=weakly(lambda model, stage: model.progress(stage, target.name)),
-            warmup=weakly(lambda model: model.plan.warmup),
-            context=weakly(lambda model: model._describe(target), {}),
-            lost=weakly(lambda model, news: opened and model._lost(opened[0], news)),
-            restored=weakly(lambda model: opened and model.post("restarted")),
-            stirred=weakly(Model.repair),
-            faults=self.faults,
-        )
-
-    def _describe(self, target: Target) -> dict[str, object]:
-        """For a crash report."""
-        report: dict[str, object] = {"runtime": target.runtime, "label": target.label}
-        report |= {"driver": target.driver, "providers": dict(target.providers)}
-        if (snapshot := self.snapshot) is not None:
-            file = snapshot.path and os.path.basename(snapshot.path)
-            size = snapshot.model.size + snapshot.weights.size
-            report["model"] = {"file": file, "bytes": size, "id": fingerprint.model(snapshot)}
-        return report
-
-    def progress(self, stage: str, device: str) -> None:
-        if self.plan.on_progress is not None:
-            tell("on_progress", self.plan.on_progress, stage, device)
-
-    def announce(self, skips: list[Skip]) -> None:
-        self.flush()
-        for step, error in skips:
-            reason = error._summary or str(error)  # the event has the rest
-            message = f"Running on {self.device} because {step.label} can't be used: {reason}"
-            reporters = [holder.reporter for holder in list(self.holders) if holder.listens]
-            if not step.quiet and any(message not in reporter.warned for reporter in reporters):
-                callers.warn(message, FallbackWarning)
-                for reporter in reporters:
-                    reporter.warned.add(message)
-
-    # Coming and going.
+            self.post("unloaded")
+            self.audience.flush()
 
     def start_idling(self) -> None:
         """Once callers can reach the model; any sooner, and it could go before they do."""
         plan, gate = self.plan, self.gate
         keeps = self.stateful or plan.options.values.get("enable_profiling")
         if plan.idle_timeout and gate.open is not None and gate.timer is None and not keeps:
-            self.used = True
-            idle.watch(self, gate, plan.idle_timeout)
+            idle.watch(gate, plan.idle_timeout, self._unload)
 
-    def unload(self, gate: Gate) -> None:
-        if gate.open is not None:
-            gate.retire(True)
-            self.post("unloaded")
-            self.flush()
+    # Loading.
 
-    def repair(self) -> None:
-        self._repairs.start(self)
+    def load(self, terms: Terms) -> list[Skip]:
+        """The first load, on the caller's thread. Returns the devices that were passed over."""
+        task = self._task = _Task()
+        try:
+            self.report(self.gate, "absent")
+            skips = self._open(terms, None)
+        except BaseException:
+            self.report(self.gate, "load failed")
+            raise
+        finally:
+            self._task = None
+            task.finished.set()
+        self._start_task()  # if a worker has died already
+        self._announce(skips)
+        return skips
+
+    def _open(self, terms: Terms, event: Kind | None) -> list[Skip]:
+        observer = Observer(self._lost, self._restored)
+        found = self.admission.open(observer, terms, isolated=self._history.isolated)
+        gate, backend = found.gate, found.gate.backend
+        self.admission.control(None).check()
+        with self._lock:
+            self.target, self.in_worker, self.placement = (
+                found.target,
+                found.in_worker,
+                backend.placement,
+            )
+            self.device, self.stateful = backend.placement.device, backend.placement.stateful
+            self.signature = self.signature or backend.signature
+            self.plain = self.timeout is None and not self.stateful
+            self.token = None if self.stateful else self.token
+            for skip in found.skips:
+                drop_locals(skip.error)
+                self.post("fell_back", skip.error)
+            if event is not None:
+                self.post("loaded" if found.skips else event)
+            self.gate, self._runs_seen = gate, 0
+            self.report(gate, "loaded elsewhere" if found.moved else "loaded")
+        if not backend.complete():  # a worker died before the gate was ours to report on
+            self.report(gate, "bystander")
+        return list(found.skips)
+
+    def _announce(self, skips: list[Skip]) -> None:
+        self.audience.flush()
+        for skip in skips:
+            if not skip.step.quiet:
+                label, reason = skip.step.label, skip.reason
+                self.audience.warn(
+                    f"Running on {self.device} because {label} can't be used: {reason}"
+                )
 
     def wake(self, control: Control | None) -> None:
-        self._repairs.wait(self, control)
+        """Return when the model can serve, or raise why it can't."""
+        with self._lock:  # so that the task can't finish before we have seen it
+            if not self._serves():
+                self.report(self.gate, "absent")
+            task, serving_since = self._task, None
+        if task is None or (not task.opened and self._serves()):
+            return
+        while not task.finished.wait(sync.SLICE) and not self.retired:
+            if control is not None:
+                control.check()
+            if self._serves():
+                # Its events should come before the call's result, but a listener may need us.
+                serving_since = serving_since or time.perf_counter()
+                if not task.opened or time.perf_counter() - serving_since > 1:
+                    return
+        if task.error is not None and not self.retired:
+            raise copy.copy(task.error)
 
-    def read_failed(self, error: SafeOrtError) -> None:
-        """A value on this model's device could not be read or written."""
-        self.recovery.after_read(self, error)
+    def _serves(self) -> bool:
+        return (backend := self.gate.open) is not None and bool(backend.ready())
 
-    def _lost(self, gate: Gate, news: SafeOrtError | None) -> None:
-        if news is not None:
-            self.post("hung" if isinstance(news, DeadlineError) else "crashed", news)
-        self.recovery.after_loss(self, gate, news)
-        if gate is self.gate and (gate.open is not None or self.renewing or not self.placement):
-            self.repair()
-        if news is not None:
-            sync.soon("events", self.flush)
+    def _has_work(self) -> bool:
+        return self.state in (State.LOADING, State.REFILLING)
 
-    # Holding.
+    def _start_task(self) -> None:
+        with self._lock:
+            if self._task is not None or not self._has_work():
+                return
+            task = _Task()
+            try:
+                task.thread = sync.start_thread("load", self._work, task)
+            except RuntimeError:  # as at exit
+                task.thread = None
+            self._task = task
+        if task.thread is None:
+            self._work(task)
 
-    def _listeners(self) -> dict[Reporter, int]:
-        holders = list(self.holders) or filter(None, [self._last_holder])
-        return {holder.reporter: holder.number for holder in holders if holder.listens}
+    def _work(self, task: _Task) -> None:
+        with self._lock:
+            if self._task is not task:
+                return  # the caller that started this thread was interrupted
+        skips: list[Skip] = []
+        try:
+            while self._task is task:
+                task.error = None
+                try:
+                    if self.state is State.LOADING:
+                        skips += self._reload()
+                        task.opened = True
+                    elif self.state is State.REFILLING:
+                        self._refill(self.gate)
+                except Exception as error:
+                    drop_locals(error)
+                    task.error = _for_callers(error)
+                with self._lock:
+                    self._task = task if self._has_work() else None
+            self._announce(skips if task.error is None else [])
+        except FallbackWarning as warning:  # a filter made it an error, but nobody can catch it
+            log("warning", str(warning))
+        finally:
+            if self._task is task:
+                self._task = None
+            task.finished.set()
+            self.start_idling()
 
-    def post(self, kind: Kind, error: BaseException | None = None) -> None:
-        for reporter, number in self._listeners().items():
-            reporter.post(Event(kind, number, self.device, error, self.name))
+    def _reload(self) -> list[Skip]:
+        history, control = self._history, self.admission.control(None)
+        try:
+            self.gate.settle(1.0)  # its device may not have room for two
+            until = sync.deadline_in(backoff(history.reloads))
+            while not sync.passed(until):
+                control.check()
+                sync.sleep(sync.SLICE)
+            return self._open(Terms(), "restarted" if history.recovering else "loaded")
+        except BaseException:
+            self.report(self.gate, "load failed")
+            raise
 
-    def flush(self, patience: float = 1.0) -> None:
-        for reporter in self._listeners():
-            reporter.flush(patience)
+    def _refill(self, gate: Gate) -> None:
+        if (backend := gate.open) is None:
+            return
+        try:
+            self.admission.refill(backend, self.target)
+        except Exception as error:
+            if gate.open is None:
+                return  # it was shut meanwhile, which is what stopped the load
+            self.post(
+                "hung" if isinstance(error, DeadlineError) else "crashed",
+                error.with_traceback(None),
+            )
+            cause = error if isinstance(error, SafeOrtError) else SafeOrtError(repr(error))
+            self.report(gate, self._refill_failure(cause), cause)
+            if not self._has_work() and backend.ready():
+                weak = weakref.WeakMethod(self._lost)
+                timers.after(_TRY_AGAIN, lambda: (lost := weak()) and lost(gate, None))
+            raise
+        with self._lock:
+            if backend.complete():
+                self.report(gate, "refilled")
+
+    def _refill_failure(self, error: SafeOrtError) -> Trigger:
+        hung = isinstance(error, DeadlineError) and self.target.accelerated
+        if (
+            hung
+            or isinstance(error, DeviceUnavailableError)
+            or error._fault in ("failed", "lost", "memory")
+        ):
+            return "refill refused"
+        return "refill crashed" if error._fault == "crash" else "refill failed"
+
+    # Ending.
 
     def release(self, holder: Holder, wait: bool, deadline: float | None = None) -> None:
-        """The last holder to leave retires the model."""
-        if holder.listens:
-            self._last_holder = holder  # who hears of a worker that dies in teardown
-        self.holders.pop(holder, None)
-        if self.holders:
-            return
-        self.halt(cancel=False)
-        self.snapshot = None
-        self.drain(wait, deadline)
+        """The last holder to leave closes the model."""
+        self.audience.remove(holder)
+        if not self.audience.holders:
+            self.halt(cancel=False)
+            self.admission.snapshot = None
+            self.drain(wait, deadline)
 
     def drain(self, wait: bool, deadline: float | None) -> None:
-        """Free a retired model. It can be repeated, by a caller that is more willing to wait."""
-        if wait and (task := self._repairs.task) is not None:
+        """Free a closed model. It can be repeated, by a caller that is more willing to wait."""
+        if wait and (task := self._task) is not None:
             sync.join(task.thread, CANCEL_GRACE)
-        for gate in self._gates:
+        for gate in self.admission.gates:
             gate.retire(wait, deadline)
 
     def halt(self, *, cancel: bool) -> None:
-        self.retired = True
-        self._abort.set(True)
-        for gate in self._gates:
+        self.admission.closing.set(True)
+        for gate in self.admission.gates:
             gate.open = None
             if cancel:
                 gate.cancel()
 
     def calls_in_flight(self) -> int:
-        return sum(len(gate.callers()) for gate in self._gates)
+        return sum(len(gate.callers()) for gate in self.admission.gates)
 
     def worker_pids(self, *, draining_too: bool = False) -> tuple[int, ...]:
-        backends = [gate.backend for gate in self._gates] if draining_too else [self.gate.open]
+        gates = self.admission.gates
+        backends = [gate.backend for gate in gates] if draining_too else [self.gate.open]
         return tuple(pid for backend in backends if backend for pid in backend.worker_pids())
 
     def after_fork(self) -> None:
-        self.lock, self._repairs, self.jobs = sync.Lock(), Repairs(), Jobs()
-        self.recovery.after_fork()
-        self.renewing, old, survivor = False, self.gate, None
-        for gate in self._gates:
+        """Only a model on the CPU, in this process, can serve on. Any other is loaded again."""
+        self._reset_threads()
+        old, survivor = self.gate, None
+        for gate in self.admission.gates:
             backend = gate.backend
             usable = backend is not None and backend.after_fork(bool(gate.callers()))
             if usable and gate is old and not self.target.accelerated:
                 survivor = gate.open
             gate.disown()
-        self.gate = Gate(survivor)
-        self.gate.epoch, self.gate.device = old.epoch, old.device
-        self._gates = [self.gate]
+        self.gate, self._runs_seen = Gate(survivor), 0
+        self.gate.epoch, self.admission.gates = old.epoch, [self.gate]
+        self._state = State.DORMANT if survivor is None else State.SERVING
+        self._history = self._history._replace(recovering=False)
+
+
+def _for_callers(error: Exception) -> Exception:
+    """A crash during a load counts against a caller's `retries`, and nothing else is repeated."""
+    if isinstance(error, SafeOrtError) and error._fault not in ("crash", "killed"):
+        error._fault = None
+    return error
 
 
 models: sync.Registry[Model] = sync.Registry()

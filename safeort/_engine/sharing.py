@@ -34,7 +34,7 @@ def adopt(token: str, recipe: Callable[[], Recipe], hold: Callable[[Model], Leas
             timer.cancel()
         if keeper is None or keeper.model.retired or keeper.model.token != token:
             stale, keeper = keeper, Lease(0, Model(recipe(), token), Reporter(), listens=False)
-            keeper.model.holders[keeper] = None
+            keeper.model.audience.holders[keeper] = None
             if stale is not None:
                 stale.model.release(stale, False)
         model = keeper.model

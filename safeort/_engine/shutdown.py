@@ -5,9 +5,9 @@ from __future__ import annotations
 import atexit
 
 from safeort._base import forks, sync
+from safeort._engine.admission import Loads
 from safeort._engine.gate import CANCEL_GRACE
 from safeort._engine.lease import Ending
-from safeort._engine.loader import Loads
 from safeort._engine.model import models
 from safeort._engine.slot import slots
 from safeort._system import native
@@ -35,12 +35,13 @@ def _at_exit() -> None:
     for slot in sessions:
         slot.close(ending, 0, wait=not stuck)
     for model in loaded:  # those that only the cache of unpickled models holds
-        for holder in list(model.holders):
+        for holder in list(model.audience.holders):
             model.release(holder, not stuck)
 
 
 def _in_forked_child() -> None:
-    Loads.after_fork()
+    Loads.gate.disown()
+    Loads.reset()
     for model in models.items():
         model.after_fork()
     for slot in slots.items():

@@ -13,6 +13,7 @@ from safeort._base import forks, sync, timers
 from safeort._base.control import Control, Switch
 from safeort._base.raw_errors import drop_locals
 from safeort._engine import sharing
+from safeort._engine.admission import Terms
 from safeort._engine.calls import Call
 from safeort._engine.events import Event, Kind, Reporter, Stats
 from safeort._engine.gate import SHUT, inside_a_call
@@ -44,7 +45,7 @@ class Slot:
     def open(self, recipe: Recipe, cancel: Switch | None = None) -> None:
         self.current = self.hold(1, Model(recipe))
         try:
-            self.current.model.load(cancel)
+            self.current.model.load(Terms([cancel] if cancel else []))
             self.emit("loaded")
             self.current.model.start_idling()
         except BaseException as error:
@@ -92,7 +93,7 @@ class Slot:
         held.queued = queued
         self._models.add(model)
         try:
-            self._holds[held] = model.holders[held] = None
+            self._holds[held] = model.audience.holders[held] = None
             self.check()
         except BaseException:
             self.release(held, wait=False)

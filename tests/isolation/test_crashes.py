@@ -10,7 +10,8 @@ import pytest
 
 import safeort
 from safeort import DeadlineError, SwapError, UnsupportedError, WorkerCrashedError
-from safeort._workers.host import pool, runs, turns
+from safeort._workers.host import pool, turns
+from safeort._workers.host import prepared
 from safeort._workers.host.lane import Lane
 from safeort._workers.protocol import messages
 from safeort.testing import crash_next_run, hang_next_run
@@ -317,14 +318,14 @@ def test_a_swap_moves_all_workers_or_none(isolate, signal_in):
 def test_a_device_that_takes_one_call_serves_them_in_the_order_that_they_came(isolate, monkeypatch):
     session, served = isolate(SLOW), []
     backend_of(session)._claim = turns.DEVICE
-    line, run = backend_of(session)._ready[0].turns, runs.Runs.run
+    line, run = backend_of(session)._ready[0].turns, prepared.Runs.run
 
     def noted(self, lane, names, feed, control):
         served.append(len(feed["x"]))
         until(lambda: len(served) > 1 or len(line.waiters) == 5)
         return run(self, lane, names, feed, control)
 
-    monkeypatch.setattr(runs.Runs, "run", noted)
+    monkeypatch.setattr(prepared.Runs, "run", noted)
     calls = []
     for size in range(1, 7):
         calls.append(Background(session.run, None, {"x": np.eye(size, dtype=np.float32)}))

@@ -10,7 +10,8 @@ import pytest
 import safeort
 from safeort import UnsupportedError, WorkerCrashedError
 from safeort._system import processes
-from safeort._workers.host import arena, runs
+from safeort._workers.host.memory import arena
+from safeort._workers.host import prepared
 from safeort._workers.protocol import codec, page, replies
 
 from support import backend_of, kill, posix_only, until
@@ -112,7 +113,7 @@ def test_the_fast_path_equals_the_plain_path(isolate, device, monkeypatch, scale
         g (float[N] x, int64[K] i) => (int64[1, M] y, float[K] picked, float[N] z)
         {y = NonZero(x)  picked = Gather(x, i)  z = Neg(x)}""")
     fast, plain = isolate(source, device=device), isolate(source, device=device)
-    slow_runs, run = [], runs.Runs.run
+    slow_runs, run = [], prepared.Runs.run
 
     def noted(self, lane, *arguments):
         if self is backend_of(plain)._runs:
@@ -127,7 +128,7 @@ def test_the_fast_path_equals_the_plain_path(isolate, device, monkeypatch, scale
         except safeort.SafeOrtError as error:
             return type(error).__name__, str(error)
 
-    monkeypatch.setattr(runs.Runs, "run", noted)
+    monkeypatch.setattr(prepared.Runs, "run", noted)
     random = np.random.default_rng(0)
     rounds = 60 if scale == 1 else 12
     for turn in range(rounds):

@@ -13,7 +13,8 @@ import time
 import pytest
 
 import safeort
-from safeort._engine import gate, loader
+from safeort._engine import gate
+from safeort._engine import admission
 from safeort._model.signature import Placement, Signature
 from safeort._runtimes import protocol
 
@@ -77,7 +78,7 @@ def race(monkeypatch, seed):
             if pinned.run(None, {}) != pinned.run(None, {}):
                 broken.append("a borrow saw two models")
 
-    monkeypatch.setattr(loader, "load", lambda *_: loader.Gate(Backend()))
+    monkeypatch.setattr(admission, "load", lambda *_: admission.Gate(Backend()))
     session = safeort.InferenceSession(SOURCE)
     threads = [traced(lambda: session.run(None, {})) for _ in range(3)]
     threads += [traced(borrow) for _ in range(seed % 2)]
@@ -112,5 +113,5 @@ def test_the_race_catches_a_broken_gate(monkeypatch, mutation):
     text = text.replace(old, new)
     namespace = dict(vars(gate))
     exec("from __future__ import annotations\n" + text, namespace)
-    monkeypatch.setattr(loader, "Gate", namespace["Gate"])
+    monkeypatch.setattr(admission, "Gate", namespace["Gate"])
     assert any(race(monkeypatch, seed) for seed in range(300))

@@ -30,12 +30,18 @@ def _serves(model: Model, provider: str) -> bool:
     return provider in map(short_name, providers) and not model.target.fake
 
 
+def _wanted(model: Model) -> set[str]:
+    """The short names of every provider that the model may come to use."""
+    steps = model.admission.steps
+    return {short_name(name) for step in steps for name, _ in step.target.providers}
+
+
 def on_the_cpu(device_type: str) -> bool:
     """Also true of a device that the sessions which wanted it do without."""
     provider = device_type.lower()
     if provider == "cpu":
         return True
-    wanting = _sessions(lambda model: model.device and provider in model.route.providers())
+    wanting = _sessions(lambda model: model.device and provider in _wanted(model))
     for slot in wanting:
         with contextlib.suppress(SafeOrtError):
             slot.current.placement()  # which waits, if it is between devices
@@ -89,5 +95,5 @@ def read(value: Any) -> Any:
     for slot in _sessions(lambda model: _serves(model, device)):
         model = slot.current.model
         if pid in (model.worker_pids() if model.in_worker else [None]):
-            model.read_failed(error)
+            model.report(model.gate, "unreadable", error)
     raise error

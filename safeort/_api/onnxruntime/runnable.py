@@ -59,7 +59,7 @@ class Runnable(Handle[S]):
                 results = generation.perform(Run(output_names, input_feed), None, (gate, error))
             else:
                 if results is not SHUT:
-                    model.used = True
+                    gate.runs += 1
                     generation.reporter.runs += 1
             if results is not SHUT:
                 return results

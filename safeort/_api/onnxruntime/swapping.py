@@ -9,16 +9,16 @@ from typing import Any
 from safeort._api.handle import Handle
 from safeort._api.keywords import LOAD_KEYWORDS, checked_warmup, revise
 from safeort._api.onnxruntime.runnable import Borrow, ModelRef, model_ref
+from safeort._api.options import SessionOptions
 from safeort._base import arguments, callers
-from safeort._base.control import Control, Switch
+from safeort._base.control import Switch
 from safeort._engine import swap as swaps
-from safeort._engine.calls import Run
+from safeort._engine.admission import Terms
 from safeort._engine.lease import Ending, Lease
 from safeort._engine.slot import Slot
 from safeort._engine.watch import Stamps, Watcher
 from safeort._model.files.sources import working_folder
 from safeort._model.recipe import Plan, Recipe
-from safeort._runtimes.protocol import WARMING
 from safeort.errors import OwnershipError, UnsupportedError
 
 _TRIAL_KEYWORDS = ("validate", "same_signature")
@@ -41,6 +41,10 @@ class Request:
         self._options = checked.options if "sess_options" in given else None
         self._settings.pop("sess_options", None)
         self._cancel = Switch()
+        options = given.get("sess_options")
+        flags = [options._safeort_live().switch] if isinstance(options, SessionOptions) else []
+        named = any(given.get(name) is not None for name in ("device", "providers"))
+        self._terms = Terms([self._cancel, *flags], afresh=named, swapping=True)
         self._site = callers.call_site()  # now, since the swap may be made on another thread
 
     def cancel(self) -> None:
@@ -75,23 +79,15 @@ class Request:
 
     def _plan(self, old: Recipe) -> Plan:
         plan = revise(old.plan, self._settings)
-        if self._warmup is not None:
-            plan = plan._replace(warmup=None)  # `_approve` runs the new one
         if self._options is None:
             return plan
         return plan._replace(options=self._options, reloading=False, cwd=working_folder())
 
     def _swap(self, source: swaps.Source, **keywords: Any) -> int:
         keywords |= {"same_signature": self._same, "warmup": self._warmup}
-        return swaps.swap(self._slot, source, self._approve, self._cancel, **keywords)
+        return swaps.swap(self._slot, source, self._approve, self._terms, **keywords)
 
     def _approve(self, held: Lease) -> None:
-        if self._warmup is not None:
-            control = Control(held.model.timeout)
-            control.options = WARMING
-            self._cancel.follow(control)
-            held.model.progress("warming", held.model.device)
-            held.perform(Run(None, self._warmup), control)
         if self._validate is None:
             return
         verdict = self._validate(model_ref(Borrow(self._slot, None, held), quiet=True))

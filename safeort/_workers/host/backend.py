@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from os import getpid
-from typing import Any
+from typing import Any, NamedTuple
 
 from safeort._base import sync
-from safeort._base.control import Control
+from safeort._base.control import Control, locked
 from safeort._model.recipe import SETUP_CALLS, Plan, Recipe, Target, portable
 from safeort._model.signature import DType, Placement, Signature
-from safeort._model.values import Array, Feed
-from safeort._runtimes.feeds import Feeds
-from safeort._runtimes.protocol import Backend, Hooks
+from safeort._model.values import Array, Feed, Places
+from safeort._runtimes.protocol import Backend
 from safeort._system import native
 from safeort._workers.host import abandoned, turns
-from safeort._workers.host.device_value import Resident
-from safeort._workers.host.errand import Errand, Owner
-from safeort._workers.host.fastpath import COLLECT
+from safeort._workers.host.call_info import CallInfo, Owner
+from safeort._workers.host.device_value import DeviceValue
 from safeort._workers.host.lane import Lane
 from safeort._workers.host.pool import Pool
-from safeort._workers.host.process import Process
-from safeort._workers.host.request import Parcel, ask, await_start
-from safeort._workers.host.runs import Runs
+from safeort._workers.host.prepared import Runs
+from safeort._workers.host.request import Request, ask, await_start
+from safeort._workers.host.worker import Worker
 from safeort._workers.protocol import messages, replies
 from safeort.errors import ModelLoadError, SafeOrtError, UnsupportedError, WorkerCrashedError
 
@@ -32,103 +29,120 @@ _UNLOAD = 3.0
 _ON_EVERY_WORKER = (*SETUP_CALLS, "release_captured_graph")
 
 
+def _nothing(*_: object) -> None:
+    """For a hook that nobody needs."""
+
+
+class Hooks(NamedTuple):
+    """How a backend reaches whoever admitted it."""
+
+    name: str = ""
+    loading: Callable[[], object] = _nothing  # as a worker begins to load
+    # Makes a loaded worker fit to serve, given a control for that one. Says whether it ran a feed.
+    warm: Callable[[Backend, Control], bool | None] = _nothing
+    control: Callable[[], Control] = lambda: Control(what="load")  # for a load that the pool wants
+    context: Callable[[], Mapping[str, object]] = dict  # for a crash report
+    # These two must not block. `lost` gets the error for the model's owner, if there is one.
+    lost: Callable[[SafeOrtError | None], object] = _nothing
+    restored: Callable[[], object] = _nothing
+    faults: list[str] = []  # noqa: RUF012 - failures to rehearse, one for each of the next runs
+
+
 class IsolatedBackend(Backend):
-    """It holds no model until `mend` has been called."""
+    """It holds no model until `fill` has been called."""
 
     signature: Signature
     placement: Placement
 
     def __init__(self, pool: Pool, recipe: Recipe, target: Target, hooks: Hooks) -> None:
         self._pool = pool
-        self._plan = _for_worker(recipe.plan, pool.settings.size)
+        self._plan = plan = _for_worker(recipe.plan, pool.settings.size)
         self._snapshots = [recipe.snapshot]  # emptied by close
         self._target = target
-        self._hooks = hooks
+        self._hooks, self._faults = hooks, hooks.faults
         self._number = next(messages.numbers)
-        self._owner = Owner(
-            target.name,
-            hooks.name,
-            hooks.context,
-            accelerated=target.accelerated,
-            shared=pool.shared,
-            timeout=recipe.plan.timeout,
+        owner = Owner(
+            target.name, hooks.name, hooks.context, shared=pool.shared, timeout=plan.timeout
         )
+        owner.accelerated, owner.load_timeout = target.accelerated, plan.load_timeout
+        self._owner, self.load_timeout = owner, plan.load_timeout
         self._host = getpid()
-        self._loaded: dict[Process, None] = {}
-        self._ready: list[Process] = []  # those that calls go to; replaced, never changed
+        self._loaded: dict[Worker, None] = {}
+        self._ready: list[Worker] = []  # those that calls go to; replaced, never changed
+        self._runs: Runs | None = None
         self._claim = turns.FREE
-        self._stateful = self._failed = False
-        self._lock = sync.Lock()
+        self._stateful = False
+        self._lock = sync.Lock()  # for `_ready`
+        self._loading = sync.Lock()  # so that no worker is given the model twice
         pool.tenants.add(self)
 
     # Calls.
 
     def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> list[Any]:
         ready = self._ready
-        worker = ready[0] if len(ready) == 1 and getpid() == self._host else self._choose(feed)
+        if len(ready) == 1 and getpid() == self._host and not (control and control.worker):
+            worker = ready[0]
+        else:
+            worker = self._choose(control, feed)
+        if self._faults:
+            self._rehearse(worker, feed, control)
         return worker.call(self._claim, self._owner, control, self._run, names, feed)
 
-    def _run(self, lane: Lane, names: Any, feed: Any, control: Control | None) -> list[Any]:
-        routine = lane.routines.get(self._number)
-        if routine is not None and not self._hooks.faults:
-            results = routine.run(lane, names, feed, control)
-            if results is COLLECT:
-                return self._runs.collect(lane, routine, control)
-            if results is not None:
-                return results
-        feed = self._feeds.check(feed)
-        names = None if names is None else list(self._feeds.check_output_names(names))
-        self._rehearse(lane, feed, control)
-        return self._runs.run(lane, names, feed, control)
-
-    def run_into(self, outputs: dict[str, Any], feed: Feed, control: Control | None) -> list[Any]:
-        checked = self._feeds.check(feed)
-        self._feeds.check_output_names(list(outputs))
-
-        def act(lane: Lane, *_: object) -> list[Any]:
-            self._rehearse(lane, checked, control)
-            return self._runs.run_into(lane, outputs, checked, control)
-
-        return self._choose(checked, outputs).call(self._claim, self._owner, control, act)
+    def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> Sequence[Any]:
+        worker = self._choose(control, feed, outputs)
+        if self._faults:
+            self._rehearse(worker, feed, control)
+        return worker.call(self._claim, self._owner, control, self._run_into, outputs, feed)
 
     def call(self, method: str, arguments: tuple[Any, ...], control: Control | None) -> Any:
-        request, errand = messages.Invoke(self._number, method, arguments), self._errand()
-        self._choose()
-        for worker in self._ready[: None if method in _ON_EVERY_WORKER else 1] or [self._choose()]:
-            result = next(iter(ask(worker, self._claim, errand, control, request)), None)
+        message, info = (
+            messages.Invoke(self._number, method, arguments),
+            CallInfo(self._owner, "run"),
+        )
+        chosen = self._choose(control)
+        workers = [chosen] if control and control.worker else self._ready or [chosen]
+        for worker in workers[: None if method in _ON_EVERY_WORKER else 1]:
+            (result,) = ask(worker, self._claim, info, control, message)
         if method in SETUP_CALLS:
             self._plan = self._plan.after_call(method, arguments)
         return result
 
-    def _errand(self) -> Errand:
-        return Errand(self._owner, "run")
-
-    def _choose(self, *values: Any) -> Process:
-        """The worker that holds the call's values, or else the least busy."""
+    def _choose(self, control: Control | None, *values: object) -> Worker:
+        """The worker that the call is meant for, or that holds its values, or the least busy."""
+        if control is not None and isinstance(control.worker, Worker):
+            return control.worker
         ready = self._ready if getpid() == self._host else []
+        if len(ready) == 1:
+            return ready[0]
         if not ready:
             self._owner.closing.check()
             error = WorkerCrashedError("No worker has this model.", device=self._owner.device)
             error._fault = "absent"
             raise error
-        if len(ready) == 1:
-            return ready[0]
         for named in values:
             for value in named.values() if isinstance(named, dict) else ():
                 value = getattr(value, "_safeort_content", value)
-                if isinstance(value, Resident) and value.process in self._loaded:
-                    return value.process
-        return min(ready, key=Process.load)
+                holder = value.process if isinstance(value, DeviceValue) else None
+                if isinstance(holder, Worker) and holder in self._loaded:
+                    return holder
+        return min(ready, key=Worker.load)
 
-    def _rehearse(self, lane: Lane, feed: Feed, control: Control | None) -> None:
-        try:
-            fault = self._hooks.faults.pop(0)
-        except IndexError:
-            return
-        # The whole worker stops answering, and not only this lane.
-        lane.process.turns.calls[lane.pin] = turns.ALONE, sync.get_ident()
-        errand = Errand(self._owner, "run", feed, rehearsed=True)
-        Parcel(lane, errand, control).send(messages.Apply(_fail, (fault,)))
+    def _rehearse(self, worker: Worker, feed: Feed, control: Control | None) -> None:
+        """For safeort.testing: have the worker crash or hang in place of this run."""
+
+        def act(lane: Lane, *_: object) -> None:
+            try:
+                fault = self._faults.pop(0)
+            except IndexError:  # another run has taken it
+                return
+            # The whole worker stops answering, and not only this lane.
+            worker.turns.calls[lane.pin] = turns.ALONE, sync.get_ident()
+            info = CallInfo(self._owner, "run", feed, rehearsed=True)
+            Request(lane, info, control).send(messages.Fail(fault))
+
+        if control is None or control.what == "run":
+            feed = self._check(feed)
+            worker.call(self._claim, self._owner, control, act)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return self._pool.arena.empty(shape, dtype)
@@ -138,83 +152,108 @@ class IsolatedBackend(Backend):
     def ready(self) -> bool:
         return bool(self._ready)
 
-    def whole(self) -> bool:
+    def complete(self) -> bool:
+        if self._stateful:  # it lives in one worker
+            return self.ready()
         workers = self._pool.workers
         everywhere = all(worker in self._loaded and worker.death is None for worker in workers)
-        return self._stateful or (everywhere and len(workers) == self._pool.settings.size)
+        return everywhere and len(workers) == self._pool.settings.size
 
-    def mend(self, control: Control) -> None:
-        """Load the model into each of the pool's workers that lacks it."""
-        try:
-            self._failed = False
-            workers = self._pool.staff(control, self._target.runtime, self._target.name)
-            missing = [worker for worker in workers if worker not in self._loaded]
-            if missing and not hasattr(self, "signature"):  # the first load may write files
-                self._install(missing.pop(0), control)
+    def fill(self, control: Control) -> None:
+        locked(self._loading, control.check, self._fill, control)
+
+    def _fill(self, control: Control) -> None:
+        workers = self._pool.staff(control, self._target.runtime, self._target.name)
+        missing = [worker for worker in workers if worker not in self._loaded]
+        if missing and self._runs is None:  # the first load may write files, so it goes alone
+            self._install(missing.pop(0), control)
+        if not self._stateful:
+            _together([functools.partial(self._install, worker, control) for worker in missing])
+        elif missing and not self._pool.shared:
+            raise UnsupportedError("A stateful model keeps one state, so it needs workers=1.")
+        self._pool.recovered()
+
+    def move_in(self, worker: Worker) -> None:
+        def load() -> None:
+            if self._runs is None or worker in self._loaded:
+                return
             if not self._stateful:
-                _together([lambda w=worker: self._install(w, control) for worker in missing])  # type: ignore[misc]
-            elif missing and not self._pool.shared:
-                raise UnsupportedError("A stateful model keeps one state, so it needs workers=1.")
-            self._pool.recovered()
-        except BaseException:
-            self._failed = True
-            raise
+                return self._install(worker, control)
+            try:  # its state can't move, so this only shows that it will load again
+                self._load(worker, control)
+            finally:
+                worker.post(messages.Forget(self._number))
 
-    def _install(self, worker: Process, control: Control) -> None:
+        control = self._hooks.control()
+        try:
+            locked(self._loading, control.check, load)
+        except SafeOrtError:
+            if self._owner.closing.reason is None and control.reason != "closed":
+                raise
+
+    def _install(self, worker: Worker, control: Control) -> None:
         try:
             self._load(worker, control)
             self._hooks.restored()
-            with self._lock:
-                self._loaded[worker] = None
-                self._ready = [w for w in self._pool.workers if w in self._loaded] or [worker]
+            self._loaded[worker] = None
+            if self._stateful:
+                worker.stateful.add(self._number)
+            self.workers_changed()
         except BaseException:
             worker.post(messages.Forget(self._number))
             raise
-        if worker.death is not None or self._owner.closing.reason:  # just too soon to see it
+        if (
+            worker.death is not None or self._owner.closing.reason
+        ):  # and `_loaded` didn't have it yet
             self._leave(worker)
             worker.post(messages.Forget(self._number))
             worker.check(self._owner, None)
 
-    def _load(self, worker: Process, control: Control) -> None:
-        owner, plan, errand = self._owner, self._plan, Errand(self._owner, "load")
+    def _load(self, worker: Worker, control: Control) -> None:
+        owner, plan, info = self._owner, self._plan, CallInfo(self._owner, "load")
         claim = turns.LOADER | turns.DEVICE * self._target.accelerated
-        self._hooks.progress("loading")
+        self._hooks.loading()
         await_start(worker, owner, control)
+
+        def load(lane: Lane, message: messages.Load, *_: object) -> replies.Loaded:
+            results = Request(lane, info, control).send(message)
+            lane.info = info  # so that a reply which is garbage is blamed on this load
+            found, lane.info = replies.read_loaded(results), None
+            return found
+
         for snapshot in self._snapshots[:]:
             settings = self._pool.inherited(self._target.accelerated)
-            request = messages.Load(self._number, Recipe(snapshot, plan), self._target, settings)
-
-            def load(lane: Lane, *_: object, request: messages.Load = request) -> Any:
-                results = Parcel(lane, errand, control).send(request)
-                lane.errand = errand  # until we believe it
-                found, lane.errand = replies.read_loaded(results), None
-                return found
-
+            message = messages.Load(self._number, Recipe(snapshot, plan), self._target, settings)
             try:
-                found = worker.call(claim, owner, control, load)
-                signature, placement, owner.packages, guessing = found
+                loaded = worker.call(claim, owner, control, load, message)
             except ModelLoadError as error:
                 raise _with_advice(error) from error.__cause__
         owner.closing.check()
-        if not hasattr(self, "signature"):
-            self._runs = Runs(self._number, owner, signature, guessing)
-            self._feeds = Feeds(signature)
-            self.signature, self.placement = signature, placement
-            self._stateful, owner.device = placement.stateful, placement.device
-            self._claim = turns.FREE if placement.concurrent else turns.DEVICE
-            self._plan = self._plan._replace(reloading=True)
-        if placement.stateful:
-            worker.stateful.add(self._number)
-        if (feed := self._hooks.warmup()) is not None:
-            self._hooks.progress("warming")
-            warm = messages.Warm(self._number, self._feeds.check(feed))
-            ask(worker, self._claim, errand._replace(feed=warm.feed), control, warm)
-        elif plan.reloading:
+        if self._runs is None:
+            self._adopt(loaded)
+        part = control.branch()
+        part.worker = worker
+        if not self._hooks.warm(self, part) and (plan.reloading or owner.accelerated):
             owner.cold.add(worker.pid)
         for call in self._plan.setup if self._plan.setup is not plan.setup else ():
-            ask(worker, self._claim, errand, control, messages.Invoke(self._number, *call))
+            ask(worker, self._claim, info, control, messages.Invoke(self._number, *call))
 
-    def _leave(self, worker: Process) -> bool:
+    def _adopt(self, loaded: replies.Loaded) -> None:
+        """Take on what the first worker has said of the model."""
+        self.signature, self.placement, self._owner.packages, guessing = loaded
+        self._stateful, self._owner.device = self.placement.stateful, self.placement.device
+        self._claim = turns.FREE if self.placement.concurrent else turns.DEVICE
+        self._plan = self._plan._replace(reloading=True)
+        runs = Runs(self._number, self._owner, self.signature, guessing)
+        self._run, self._run_into, self._check = runs.run, runs.run_into, runs.feeds.check
+        self._runs = runs
+
+    def workers_changed(self) -> None:
+        with self._lock:
+            serving = [worker for worker in self._pool.workers if worker in self._loaded]
+            self._ready = serving or list(self._loaded)[:1]
+
+    def _leave(self, worker: Worker) -> bool:
         with self._lock:
             held = worker in self._loaded
             self._loaded.pop(worker, None)
@@ -223,20 +262,11 @@ class IsolatedBackend(Backend):
         worker.stateful.discard(self._number)
         return held
 
-    def died(self, worker: Process) -> None:
+    def died(self, worker: Worker) -> None:
         if self._leave(worker) and worker.death is not None:
             self._hooks.lost(worker.death.for_owner(self._owner))
 
-    def move_out(self) -> None:
-        self._failed = False
-        if hasattr(self, "signature") and not self.whole():
-            self._hooks.stirred()
-
-    def moved(self) -> bool:
-        gone = self._owner.closing.reason is not None or not hasattr(self, "signature")
-        return self._failed or gone or self.whole()
-
-    def spoil(self) -> None:
+    def end_workers(self) -> None:
         for worker in list(self._loaded):
             self._leave(worker)
             worker.end()
@@ -253,6 +283,8 @@ class IsolatedBackend(Backend):
         self._owner.closing.stop("closed")
         self._snapshots.clear()
         self._ready = []
+        if self._runs is not None:
+            self._runs.of_companions.clear()
         try:
             if wait:
                 self.unload()
@@ -264,16 +296,15 @@ class IsolatedBackend(Backend):
 
     def unload(self) -> None:
         """This writes profiles and releases the device, and a driver may crash in it."""
-        owner = self._owner.bystander()
+        info = CallInfo(self._owner.after_close(), "close")
         for worker in list(self._loaded):
             dropped = False
             try:
-                if worker.dying:  # its news is on the way, and only a tenant hears it
+                if worker.dying:  # only a tenant is told of its death, so stay one until then
                     worker.ended.wait(abandoned.COLLECTING)
-                control, request = Control(_UNLOAD), messages.Drop(self._number)
                 self._leave(worker)
-                if self._pool.shared or not worker.turns.lingering:
-                    ask(worker, self._claim, Errand(owner, "close"), control, request)
+                if self._pool.shared or not worker.turns.abandoned:
+                    ask(worker, self._claim, info, Control(_UNLOAD), messages.Drop(self._number))
                     dropped = True
             except SafeOrtError as error:
                 if error._fault in ("crash", "killed"):
@@ -281,7 +312,7 @@ class IsolatedBackend(Backend):
             finally:
                 if not dropped:
                     worker.post(messages.Forget(self._number))
-                worker.forget_routines(self._number)
+                worker.forget_prepared(self._number)
         self._pool.tenants.discard(self)
 
     def __del__(self) -> None:
@@ -312,7 +343,7 @@ def _with_advice(error: ModelLoadError) -> ModelLoadError:
     return error
 
 
-def _together(jobs: list[Callable[[], object]]) -> None:
+def _together(jobs: Sequence[Callable[[], object]]) -> None:
     """Run the jobs at once, and raise the first failure when all have finished."""
     failures: list[Exception] = []
 
@@ -329,16 +360,3 @@ def _together(jobs: list[Callable[[], object]]) -> None:
         thread.join(float("inf"))
     if failures:
         raise failures.pop(0)
-
-
-def _fail(how: str) -> None:
-    """In the worker, for safeort.testing."""
-    if how == "crash":
-        # A thread that starts at address 8 faults outside ctypes, which on Windows would turn the
-        # access violation into an exception.
-        if sys.platform == "win32":
-            ctypes.windll.kernel32.CreateThread(None, 0, ctypes.c_void_p(8), None, 0, None)
-        else:
-            ctypes.memset(8, 0, 1)
-    while True:
-        sync.sleep(3600)

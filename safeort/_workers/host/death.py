@@ -10,7 +10,7 @@ from safeort._base import output
 from safeort._base.faults import Fault
 from safeort._crash import Evidence
 from safeort._workers import interpreter
-from safeort._workers.host.errand import Errand, Owner, Phase
+from safeort._workers.host.call_info import CallInfo, Owner, Phase
 from safeort.errors import DeadlineError, SafeOrtError, UnsupportedError, WorkerCrashedError
 
 _LAUNCH = os.urandom(8).hex()  # another launch's worker may have the same pid
@@ -20,7 +20,7 @@ class Death(NamedTuple):
     fault: Fault  # "bystander" if we ended it for no fault of any call's
     pid: int
     reason: str = "it was ended"
-    suspects: dict[int, Errand] = {}  # noqa: RUF012 - by lane
+    suspects: dict[int, CallInfo] = {}  # noqa: RUF012 - by lane
     started: bool = True
     exit_code: int | None = None
     stderr: str = ""
@@ -32,28 +32,28 @@ class Death(NamedTuple):
             return self._crash(owner, self.suspects[lane], self.fault if alone else "suspect")
         if not self.started and self.fault != "bystander":  # the next would do no better
             return self._crash(owner, None, self.fault)
-        return self._crash(owner, Errand(owner, "run"), "bystander")
+        return self._crash(owner, CallInfo(owner, "run"), "bystander")
 
     def for_owner(self, owner: Owner) -> SafeOrtError | None:
-        """The news for a model that the worker held. None if another was to blame."""
-        errand = next((each for each in self.suspects.values() if each.owner is owner), None)
-        if self.fault == "bystander" or (self.suspects and errand is None):
+        """The error for a model that the worker held. None if another was to blame."""
+        info = next((each for each in self.suspects.values() if each.owner is owner), None)
+        if self.fault == "bystander" or (self.suspects and info is None):
             return None
-        if self.reason == "deadline" and errand is not None:
-            return self._hang(errand)
+        if self.reason == "deadline" and info is not None:
+            return self._hang(info)
         clear = len(self.suspects) == 1 or not (self.suspects or owner.shared)
-        return self._crash(owner, errand, self.fault if clear else "suspect")
+        return self._crash(owner, info, self.fault if clear else "suspect")
 
     def _worker(self, owner: Owner) -> str:
         session = f"{owner.name!r} on " if owner.name else ""
         return f"The worker for {session}{owner.device} (pid {self.pid})"
 
-    def _crash(self, owner: Owner, errand: Errand | None, fault: Fault) -> SafeOrtError:
+    def _crash(self, owner: Owner, info: CallInfo | None, fault: Fault) -> SafeOrtError:
         unaware = not self.started and interpreter.frozen()
         if unaware and self.exit_code in (0, interpreter.FORGOT_FREEZE_SUPPORT):
             # The application ran in place of a worker, until it ended or came to start one.
             return UnsupportedError(interpreter.FREEZE_ADVICE)
-        phase: Phase = "start" if not self.started else errand.phase if errand else "idle"
+        phase: Phase = "start" if not self.started else info.phase if info else "idle"
         module, stack, minidump = self.evidence
         during = "while idle" if phase == "idle" else f"during {phase}"
         where = f" in {module}" if module else ""
@@ -73,29 +73,29 @@ class Death(NamedTuple):
             module=module,
             native_stack=stack,
             minidump=minidump,
-            context=self._context(owner, errand),
+            context=self._context(owner, info),
         )
         error._fault, error._summary = fault, summary
         return error
 
-    def _hang(self, errand: Errand) -> DeadlineError:
+    def _hang(self, info: CallInfo) -> DeadlineError:
         module, stack, _ = self.evidence
         where = f" It was in {module}." if module else ""
-        owner = errand.owner
-        facts = {"device": owner.device, "phase": errand.phase, "module": module}
+        owner = info.owner
+        facts = {"device": owner.device, "phase": info.phase, "module": module}
         error = DeadlineError(
-            f"{self._worker(owner)} was ended during {errand.phase}, which took too long.{where}",
+            f"{self._worker(owner)} was ended during {info.phase}, which took too long.{where}",
             native_stack=stack,
-            context=facts | self._context(owner, errand),
+            context=facts | self._context(owner, info),
         )
         error._fault = self.fault
         return error
 
-    def _context(self, owner: Owner, errand: Errand | None) -> dict[str, object]:
+    def _context(self, owner: Owner, info: CallInfo | None) -> dict[str, object]:
         return {
             "session": owner.name,
             **owner.context(),
-            "inputs": errand.feed if errand and errand.feed else {},
+            "inputs": info.feed if info and info.feed else {},
             "packages": owner.packages,
             "origin": [_LAUNCH, self.pid, self.stderr],
         }

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safeort._base import forks, sync
 from safeort._model import values
 from safeort._model.signature import ELEMENT_NAMES
 from safeort._model.values import Pointer, WorkerTensor
+from safeort._workers.host.process import Process
 from safeort._workers.protocol import messages
 from safeort.errors import StaleHandleError, UnsupportedError, WorkerCrashedError
 
-if TYPE_CHECKING:
-    from safeort._workers.host.process import Process
-
-Touch = Callable[[Callable[[Callable[[Any], Any]], messages.Body]], list[Any]]
+Touch = Callable[[messages.Body], list[Any]]  # makes a request of its worker
 
 
 class _Addresses:
@@ -26,7 +24,7 @@ class _Addresses:
 forks.after_fork(lambda: setattr(_Addresses, "lock", sync.Lock()))
 
 
-class Resident(WorkerTensor):
+class DeviceValue(WorkerTensor):
     def __init__(
         self,
         process: Process,
@@ -57,7 +55,7 @@ class Resident(WorkerTensor):
                 f"that {gone}. Make it again from your own data, and bind the new one."
             )
 
-    def _ask(self, body: Callable[[Callable[[Any], Any]], messages.Body]) -> list[Any]:
+    def _ask(self, body: messages.Body) -> list[Any]:
         self.check()
         try:
             return self._touch(body)
@@ -67,12 +65,12 @@ class Resident(WorkerTensor):
             raise
 
     def numpy(self) -> Any:
-        return self._ask(lambda _: messages.Read(self.number))[0]
+        return self._ask(messages.Read(self.number))[0]
 
     def update_inplace(self, data: Any) -> None:
-        if isinstance(data, Resident) and data.process is not self.process:
-            data = data.numpy()
-        self._ask(lambda pack: messages.Write(self.number, pack(data)))
+        if isinstance(data, DeviceValue) and data.process is not self.process:
+            data = data.numpy()  # before this worker's turn is taken, which the other may wait for
+        self._ask(messages.Write(self.number, data))
 
     def data_ptr(self) -> int:
         """A made-up address, which is good for binding and for nothing else.

@@ -19,10 +19,11 @@ from safeort._model.settings import ProcessSettings
 from safeort._runtimes import inheritance
 from safeort._system import processes
 from safeort._workers.host import turns
-from safeort._workers.host.arena import Arena
-from safeort._workers.host.errand import Owner
-from safeort._workers.host.process import Process, start_failure
+from safeort._workers.host.call_info import Owner
+from safeort._workers.host.memory.arena import Arena
+from safeort._workers.host.process import start_failure
 from safeort._workers.host.request import await_start
+from safeort._workers.host.worker import Worker
 from safeort._workers.launch import Launch
 from safeort._workers.protocol import messages
 from safeort.errors import ClosedError, SafeOrtError
@@ -34,14 +35,16 @@ _SLOW_DEATH = 3.0  # a driver can hold a killed process in the kernel
 
 
 class Tenant(Protocol):
-    def died(self, worker: Process) -> None:
+    load_timeout: float | None
+
+    def died(self, worker: Worker) -> None:
         """One of the pool's workers has ended."""
 
-    def move_out(self) -> None:
-        """Begin to load into the workers that have been added."""
+    def move_in(self, worker: Worker) -> None:
+        """Load into a worker that is about to replace another. Raises if that fails."""
 
-    def moved(self) -> bool:
-        """Whether that has been done, or has failed."""
+    def workers_changed(self) -> None:
+        """The pool's list of workers is a new one."""
 
 
 class Pool:
@@ -60,11 +63,11 @@ class Pool:
 
     def _reset(self) -> None:
         self.arena = Arena()
-        self.workers: list[Process] = []  # replaced, never changed, so that it can be read freely
+        self.workers: list[Worker] = []  # replaced, never changed, so that it can be read freely
         self.tenants: sync.Registry[Tenant] = sync.Registry()
         self._host = os.getpid()
-        self._all: dict[Process, None] = {}  # with the spare, and those that are on their way out
-        self._spares: list[Process] = []
+        self._all: dict[Worker, None] = {}  # with the spare, and those that are on their way out
+        self._spares: list[Worker] = []
         self._lock = sync.Lock()
         self._crashes = 0  # in a row, with no good run between them
         self._died_at = self._weigh_after = -math.inf
@@ -73,7 +76,7 @@ class Pool:
 
     # Keeping up the numbers.
 
-    def staff(self, control: Control, runtime: str = "", device: str = "the pool") -> list[Process]:
+    def staff(self, control: Control, runtime: str = "", device: str = "the pool") -> list[Worker]:
         """The workers, after starting any that are missing. They may not be ready yet."""
         if runtime and runtime not in self._runtimes:
             self._runtimes += (runtime,)
@@ -91,13 +94,13 @@ class Pool:
                 self._later("weigh", _WEIGH_EVERY, Pool._weigh)
             return workers
 
-    def _alive(self) -> list[Process]:
+    def _alive(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.death is None]
 
-    def _spawn(self, device: str) -> Process:
+    def _spawn(self, device: str) -> Worker:
         # Weakly, so that a pool which nobody holds comes to `__del__`.
         on_death = weakref.WeakMethod(self._died)
-        worker = Process(self.arena, lambda dead: (call := on_death()) and call(dead))
+        worker = Worker(self.arena, lambda dead: (call := on_death()) and call(dead))
         first = messages.Start(self.inherited(True), self.settings.initializer, self._runtimes)
         try:
             self._all[worker] = None
@@ -111,7 +114,7 @@ class Pool:
             raise
         return worker
 
-    def _died(self, worker: Process) -> None:
+    def _died(self, worker: Worker) -> None:
         assert worker.death is not None
         for gone in [each for each in list(self._all) if each.exited.done]:
             self._all.pop(gone, None)
@@ -161,33 +164,33 @@ class Pool:
 
     # Replacing workers that are alive.
 
-    def replace(self, worker: Process) -> None:
+    def replace(self, worker: Worker) -> None:
         """Bring up a successor, let the calls in `worker` finish, and end it. No call fails.
 
-        If no successor can start, this raises, and `worker` serves on.
+        If no successor can start and load every model, this raises, and `worker` serves on.
         """
         with self._lock:
             if worker not in self.workers:
                 return
             successor = self._spares.pop() if self._spares else self._spawn("the pool")
         try:
-            await_start(successor, Owner("the pool"), Control(what="load"))
-        except BaseException:
-            successor.end()
-            raise
-        with self._lock:
-            if worker not in self.workers:  # it has died, and been replaced, meanwhile
-                successor.end()
-                return
-            self.workers = [successor if each is worker else each for each in self.workers]
-        try:
-            for tenant in self.tenants.items():
-                tenant.move_out()
-            while not (self.closed or all(tenant.moved() for tenant in self.tenants.items())):
-                sync.sleep(0.002)
+            limits = [tenant.load_timeout for tenant in self.tenants.items()]
+            limit = max(filter(None, limits), default=None)
+            await_start(successor, Owner("the pool"), Control(limit, "load"))
+            moved: list[Tenant] = []
+            while waiting := [tenant for tenant in self.tenants.items() if tenant not in moved]:
+                waiting[0].move_in(successor)
+                moved.append(waiting[0])
+            with self._lock:
+                successor.check(Owner("the pool"), None)
+                self.workers = [successor if each is worker else each for each in self.workers]
         finally:
-            with contextlib.suppress(SafeOrtError):  # it has died meanwhile
-                worker.call(turns.ALONE, Owner(""), None, lambda *_: worker.end())
+            if successor not in self.workers:  # or `worker` has died, and been replaced, meanwhile
+                successor.end()
+        for tenant in self.tenants.items():
+            tenant.workers_changed()
+        with contextlib.suppress(SafeOrtError):  # it has died meanwhile
+            worker.call(turns.ALONE, Owner(""), None, lambda *_: worker.end())
         worker.exited.wait(_SLOW_DEATH)
 
     def _weigh(self) -> None:

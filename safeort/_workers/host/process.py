@@ -1,4 +1,4 @@
-"""One worker as its host sees it: its start, its calls, its output and its end."""
+"""A worker's process as its host sees it: its start, its output and its end."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from safeort._base import sync
 from safeort._base.control import Control
@@ -16,27 +16,23 @@ from safeort._crash import Collector
 from safeort._model.files import staging
 from safeort._model.recipe import PoolSettings
 from safeort._system import processes
-from safeort._workers.host import abandoned, turns
-from safeort._workers.host.arena import Arena
+from safeort._workers.host import turns
+from safeort._workers.host.call_info import LaneStatus, Owner
 from safeort._workers.host.death import Death, faulting_thread
-from safeort._workers.host.errand import Owner
-from safeort._workers.host.lane import Lane
-from safeort._workers.host.ledger import Entry, Ledger
+from safeort._workers.host.memory.arena import Arena
+from safeort._workers.host.memory.ledger import Entry, Ledger
 from safeort._workers.launch import Launch
 from safeort._workers.protocol import codec, messages, page
 from safeort.errors import WorkerCrashedError
 
-T = TypeVar("T")
-
 _TAIL = 8 << 10
 _LEVELS = {"V": "debug", "I": "info", "W": "warning", "E": "error", "F": "critical"}
-_get_ident = sync.get_ident
 
 
 class Process:
     """`on_death` is called once, on any thread, before any caller learns of the death."""
 
-    def __init__(self, arena: Arena, on_death: Callable[[Process], object]) -> None:
+    def __init__(self, arena: Arena, on_death: Callable[[Self], object]) -> None:
         self.pid = 0
         self.arena = arena
         self.turns = turns.Turns()
@@ -44,13 +40,12 @@ class Process:
         self.dying = False  # its death is certain, but not yet described
         self.ended = sync.Latch()
         self.exited = sync.Latch()  # which can be much later: a driver may hold it in the kernel
-        self._on_death = on_death
+        self._on_death: Callable[[Any], object] = on_death
         self._fate = sync.Once()
         self._outbox = sync.Queue[object]()
         self.post = self._outbox.put  # a message for the control channel
         self.ledger = Ledger(self.post)
-        self._lanes: dict[Lane, None] = {}
-        self._idle: list[Lane] = []
+        self.lanes: dict[LaneStatus, None] = {}
         self.started = False  # it has answered
         self.served = False  # a run
         self.stateful: set[int] = set()  # the models whose state it keeps
@@ -71,7 +66,7 @@ class Process:
         self, launch: Launch, settings: PoolSettings, spawned: sync.Latch, failures: list[Exception]
     ) -> None:
         """On a thread of its own, where no interrupt can lose a pid or a descriptor."""
-        courier = None
+        writer = None
         try:
             self._collector = collector = Collector(settings.dump_dir)
             self.child = child = processes.Child()
@@ -80,7 +75,7 @@ class Process:
             child.spawn(launch.command, variables, collector.file)
             self.pid = child.pid
             collector.attach(self.pid)
-            courier = sync.start_thread("courier", self._deliver)
+            writer = sync.start_thread("writer", self._deliver)
         except Exception as error:
             failures.append(error)
             self.end()
@@ -88,11 +83,11 @@ class Process:
             spawned.set()
         try:
             if self.pid:
-                self._see_out(courier)
+                self._see_out(writer)
         finally:
             self.exited.set()
 
-    def _see_out(self, courier: sync.Thread | None) -> None:
+    def _see_out(self, writer: sync.Thread | None) -> None:
         if self.death is not None:  # before there was a child to kill
             self.child.kill()
         self._listen()
@@ -102,14 +97,11 @@ class Process:
             self.end()
         elif self.death is None:
             self.condemn(processes.exit_reason(code), code)
-        if any(lane.errand and lane.errand.phase == "load" for lane in list(self._lanes)):
+        if any(lane.info and lane.info.phase == "load" for lane in list(self.lanes)):
             staging.sweep(self.pid)
         self.post(None)
-        sync.join(courier, 1)
-        self._lanes = {}
-        with contextlib.suppress(IndexError):
-            while True:  # now, since an exception that the caller keeps may hold the lane
-                self._idle.pop().channel.close()
+        sync.join(writer, 1)
+        self.close_lanes()
         self.ledger.clear()
         self.child.dispose()
         self._collector.close()
@@ -142,70 +134,8 @@ class Process:
         if self.death is None and not self.ended.wait(1) and not self.dying:
             self.end()  # the application has closed the channel
 
-    # Calls.
-
-    def call(
-        self,
-        claim: int,
-        owner: Owner,
-        control: Control | None,
-        act: Callable[[Lane, Any, Any, Control | None], T],
-        first: object = None,
-        second: object = None,
-    ) -> T:
-        """Wait for `claim`'s turn, then lend `act` a lane."""
-        queue, pin, lane = self.turns, object(), None
-        calls = queue.calls
-        if control is not None and control.alone:
-            claim = turns.ALONE
-        try:
-            calls[pin] = claim, _get_ident()
-            if len(calls) > 1 or queue.lingering:
-                deadline = control.deadline if control else None
-                queue.wait(pin, deadline, lambda: self.check(owner, control))
-            if self.death is not None:
-                self.check(owner, control)
-            try:
-                lane = self._idle.pop()
-            except IndexError:
-                lane = self._open_lane(owner)
-            lane.pin = pin
-            return act(lane, first, second, control)
-        except codec.GarbageError as garbage:
-            assert lane is not None
-            self.condemn(f"corrupt reply: {garbage}", culprit=lane)
-            self.ended.wait(math.inf)
-            assert self.death is not None
-            raise self.death.for_caller(lane.number, owner) from None
-        finally:
-            calls.pop(pin, None)
-            if lane is not None:
-                if lane.errand is None:
-                    self._idle.append(lane)
-                else:
-                    abandoned.abandon(lane, claim, control)
-            if queue.waiters:
-                queue.wake()
-
-    def _open_lane(self, owner: Owner) -> Lane:
-        for lane in list(self._lanes):  # any whose caller was interrupted even as it left
-            pin = lane.pin
-            if lane.errand and pin is not None and pin not in self.turns.calls and lane.pin is pin:
-                abandoned.abandon(lane, turns.FREE, None)
-        try:
-            lane = Lane(self)
-        except OSError as error:
-            self.check(owner, None)
-            raise start_failure(owner.device, error) from error
-        self._lanes[lane] = None
-        return lane
-
-    def forget(self, lane: Lane) -> None:
-        self._lanes.pop(lane, None)
-
-    def forget_routines(self, model: int) -> None:
-        for lane in list(self._lanes):
-            lane.routines.pop(model, None)
+    def close_lanes(self) -> None:
+        self.lanes = {}
 
     def check(self, owner: Owner, control: Control | None, lane: int = 0) -> None:
         """Raise if a call can't go on."""
@@ -219,39 +149,33 @@ class Process:
         """Whether ending it would lose something that can't be loaded again."""
         return bool(self.stateful) or self.ledger.holds_device_values()
 
-    def load(self) -> float:
-        """How busy it is, for choosing among workers."""
-        if self.dying or self.death is not None:
-            return math.inf
-        return len(self.turns.calls) + turns.MOST_AT_ONCE * len(self.turns.lingering)
-
     # Ending.
 
     def end(self) -> None:
         """Kill the worker, through no fault of the calls that are in it. Never blocks."""
         self._settle(Death("bystander", self.pid))
 
-    def end_late(self, lane: Lane, fault: Fault) -> None:
+    def end_late(self, lane: LaneStatus, fault: Fault) -> None:
         """Kill the worker for the sake of one call, once we have seen where that is stuck."""
         self.dying = True
-        assert lane.errand is not None
+        assert lane.info is not None
         evidence = self._collector.while_stuck(lane.words[page.THREAD])
-        suspects = {lane.number: lane.errand.without_data()}
+        suspects = {lane.number: lane.info.without_data()}
         self._settle(Death(fault, self.pid, "deadline", suspects, evidence=evidence))
 
-    def condemn(self, reason: str, code: int | None = None, culprit: Lane | None = None) -> None:
+    def condemn(
+        self, reason: str, code: int | None = None, culprit: LaneStatus | None = None
+    ) -> None:
         """The worker has crashed, or can't be believed."""
-        stderr, lanes = self._tail.decode(errors="replace"), list(self._lanes)
+        stderr, lanes = self._tail.decode(errors="replace"), list(self.lanes)
         started = self.started or any(lane.words[page.THREAD] for lane in lanes)
-        working = {
-            n: errand for n in lanes if (errand := n.errand) and (n is culprit or n.working())
-        }
+        working = {n: info for n in lanes if (info := n.info) and (n is culprit or n.working())}
         thread = faulting_thread(stderr)
-        known = [n for n, errand in working.items() if n is culprit or errand.rehearsed]
+        known = [n for n, info in working.items() if n is culprit or info.rehearsed]
         known = known or [n for n in working if thread and n.words[page.PYTHON_THREAD] == thread]
         suspects = {n.number: working[n].without_data() for n in known[:1] or working}
         fault: Fault = "killed" if code in processes.KILLED else "crash"
-        if any(errand.rehearsed for errand in suspects.values()):
+        if any(info.rehearsed for info in suspects.values()):
             fault = "rehearsed"
         death = Death(fault, self.pid, reason, suspects, started, code, stderr)
         if self.dying and culprit is None:

@@ -9,99 +9,104 @@ from typing import Any
 
 from numpy import ndarray
 
-from safeort._base.control import Companion, Control
+from safeort._base.control import Control
 from safeort._model import values
 from safeort._model.raw_options import read_raw
 from safeort._model.recipe import portable
 from safeort._model.settings import Settings
 from safeort._model.signature import DType
-from safeort._model.values import Adapter, Array, Packed, Pointer
+from safeort._model.values import Adapter, Array, Packed, Pointer, Value
 from safeort._runtimes import locality
 from safeort._workers import interpreter
-from safeort._workers.host import arena, turns
-from safeort._workers.host.device_value import Resident
-from safeort._workers.host.errand import Errand, Owner
+from safeort._workers.host import turns
+from safeort._workers.host.call_info import CallInfo, Owner
+from safeort._workers.host.device_value import DeviceValue
 from safeort._workers.host.lane import Lane
-from safeort._workers.host.ledger import Entry
-from safeort._workers.host.process import Process
+from safeort._workers.host.memory import arena
+from safeort._workers.host.memory.ledger import Entry
+from safeort._workers.host.worker import Worker
 from safeort._workers.protocol import messages, page, replies
 from safeort._workers.protocol.codec import GarbageError
-from safeort._workers.protocol.messages import Ref, Spot
+from safeort._workers.protocol.messages import Body, Ref, Spot
 from safeort.errors import DeadlineError, ModelLoadError, SafeOrtError, UnsupportedError
 
-_FROZEN_START = 60.0  # an application that forgot freeze_support() may never answer
+# An initializer may hang, and a frozen application that forgot freeze_support() may never answer.
+_LONGEST_START = 60.0
 
 
-class Parcel:
-    def __init__(self, lane: Lane, errand: Errand, control: Control | None) -> None:
+class Request:
+    def __init__(self, lane: Lane, info: CallInfo, control: Control | None) -> None:
         self._lane = lane
-        self._errand = errand
+        self.info = info
         self._control = control
         self._ledger, self._arena = lane.process.ledger, lane.process.arena
         self._offset = page.REQUESTS
-        self._newcomers: dict[int, messages.Newcomer] = {}
+        self._attachments: dict[int, messages.Attachment] = {}
         self._unconfirmed: list[Entry] = []
-        self._held: list[object] = []
+        self.held: list[object] = []  # what the worker uses, which must not go meanwhile
         self._numbers: dict[arena.Segment, int] = {}
         self._for_results: list[arena.Slot] = []
-        self.inputs: list[Array] = []  # the views of the request's tensors in the page
-        self.outputs: list[Array] = []  # and of the reply's
+        self.copies: list[tuple[Array, Array]] = []  # that the worker reads, each with its source
+        self.lasting = True  # making those copies again brings all of its inputs up to date
+        self.outputs: list[Array] = []  # the views of the reply's tensors in the page
 
     # Going out.
 
-    def pack(self, value: Any) -> Any:
+    def pack(self, value: Value) -> object:
         """What to send for a checked input."""
-        if type(value) is ndarray:
-            return self._tensor(value)
+        if type(value) is Pointer:
+            value = view_of(value)
+        if type(value) is ndarray and (spot := self.share(value)):
+            return spot
+        if isinstance(value, DeviceValue) and (ref := self.refer_to(value)):
+            return ref
+        self.lasting = False
         if type(value) is list:
             return list(map(self.pack, value))
         if type(value) is Packed:
-            return value._replace(data=self.pack(values.bytes_of(value)))
-        if type(value) is Pointer:
-            return self.pack(view_of(value))
-        if isinstance(value, Resident):
-            return self.refer_to(value) or self.pack(value.numpy())
+            return Packed._make((self.pack(values.bytes_of(value)), *value[1:]))
+        if isinstance(value, DeviceValue) or locality.is_on_a_device(value):
+            return self.pack(locality.localize("An input", value, locality.Reach()))
         if type(value).__module__.startswith("onnxruntime."):
-            if locality.is_on_a_device(value):
-                return self.pack(locality.use(value.numpy))
             raise UnsupportedError(
                 f"A {type(value).__name__} can't cross to a worker: only dense tensors, sequences "
                 "and maps can. Use an in-process session for it."
             )
         return value
 
-    def _tensor(self, array: Array) -> Spot | Array:
-        code, size = page.CODES.get(array.dtype), array.nbytes
-        if code is None:
-            return array
-        offset, shared = self._offset, self._lane.page
-        small = size <= page.SMALL and offset + size <= page.REPLIES
-        found = arena.locate(array, thoroughly=not small)
-        if found and (spot := self._spot(array, *found)):
+    def share(self, array: Array) -> Spot | None:
+        """Where the worker can read an array, or a copy of it. None if it must be pickled."""
+        if array.dtype not in page.CODES:
+            return None
+        if spot := self.find(array, thoroughly=array.nbytes > page.SMALL):
             return spot
-        if small and shared is not None:
-            self._offset += page.padded(size)
-            self.inputs.append(view := ndarray(array.shape, array.dtype, shared, offset))
-            view[...] = array
-            return 0, offset, array.shape, code
-        staged = self.stage(array)
-        return array if staged is None else staged[1]
+        copied = self.copy(array)
+        return copied and copied[1]
 
-    def find(self, array: Array) -> Spot | None:
+    def find(self, array: Array, *, thoroughly: bool = True) -> Spot | None:
         """The spot of an array that is in shared memory already."""
-        found = arena.locate(array, thoroughly=True)
+        found = arena.locate(array, thoroughly=thoroughly)
         return found and self._spot(array, *found)
 
-    def stage(self, array: Array) -> tuple[Array, Spot] | None:
-        """A copy in shared memory."""
-        taken = self.reserve(array.shape, array.dtype)
-        if taken is not None:
-            arena.copy(array, taken[0], self._control)
-        return taken
+    def copy(self, array: Array) -> tuple[Array, Spot] | None:
+        room = self.room(array.shape, array.dtype, array.nbytes)
+        if room is not None:
+            arena.copy(array, room[0], self._control)
+            self.copies.append((room[0], array))
+        return room
+
+    def room(self, shape: tuple[int, ...], dtype: DType, size: int) -> tuple[Array, Spot] | None:
+        """Shared memory for this call alone: in the page if it fits, and else in the arena."""
+        offset, shared = self._offset, self._lane.page
+        if shared is None or size > page.SMALL or offset + size > page.REPLIES:
+            return self.reserve(shape, dtype) if size else None
+        self._offset += page.padded(size)
+        return ndarray(shape, dtype, shared, offset), (0, offset, shape, page.CODES[dtype])
 
     def reserve(
         self, shape: tuple[int, ...], dtype: DType, *, result: bool = False
     ) -> tuple[Array, Spot] | None:
+        """An array in the arena. A `result` becomes the caller's if the call succeeds."""
         while taken := self._arena.take(shape, dtype):
             array, slot = taken
             if spot := self._spot(array, slot.segment, slot.offset):
@@ -113,28 +118,28 @@ class Parcel:
     def _spot(self, array: Array, segment: arena.Segment, offset: int) -> Spot | None:
         if (number := self._numbers.get(segment)) is None:
             try:
-                number = self._numbers[segment] = self._introduce(segment, segment.describe)
+                number = self._numbers[segment] = self._attach(segment, segment.describe)
             except OSError:
                 return None
-        self._held.append(array)
+        self.held.append(array)
         return number, offset, array.shape, page.CODES[array.dtype]
 
-    def refer_to(self, value: Resident) -> Ref | None:
+    def refer_to(self, value: DeviceValue) -> Ref | None:
         """None if it is in another worker."""
         value.check()
-        self._held.append(value)
+        self.held.append(value)
         return Ref(value.number) if value.process is self._lane.process else None
 
     def will_write(self, *, on_device: bool) -> None:
         """The worker is being given some of the caller's own memory for an output."""
-        if self._errand.writes != "host":
-            self._errand = self._errand._replace(writes="device" if on_device else "host")
+        if self.info.writes != "host":
+            self.info = self.info._replace(writes="device" if on_device else "host")
 
     def companion(self) -> int:
-        companion: Companion | None = self._control.companion if self._control else None
+        companion = self._control.companion if self._control else None
         if companion is None:
             return 0
-        return self._introduce(companion, lambda: messages.NewCompanion(companion.own_state))
+        return self._attach(companion, lambda: messages.NewCompanion(companion.own_state))
 
     def options(self) -> Settings | None:
         control = self._control
@@ -149,46 +154,50 @@ class Parcel:
             raise UnsupportedError(
                 "A raw onnxruntime.LoraAdapter can't reach a worker. Use safeort.LoraAdapter."
             )
-        return Ref(self._introduce(adapter, lambda: messages.NewAdapter(adapter.data)))
+        return Ref(self._attach(adapter, lambda: messages.NewAdapter(adapter.data)))
 
-    def _introduce(self, thing: object, describe: Callable[[], messages.Newcomer]) -> int:
+    def _attach(self, thing: object, describe: Callable[[], messages.Attachment]) -> int:
         """Every request brings `thing` along, until one that did has been answered."""
         entry = self._ledger.entry(thing)
-        if not entry.known and entry.number not in self._newcomers:
-            self._newcomers[entry.number] = describe()
+        if not entry.known and entry.number not in self._attachments:
+            self._attachments[entry.number] = describe()
             self._unconfirmed.append(entry)
         return entry.number
 
     # Coming back.
 
-    def send(self, body: messages.Body, places: Sequence[Any] | None = None) -> list[Any]:
+    def send(self, body: messages.Body, places: Sequence[object] | None = None) -> list[Any]:
         """The results. If `places` is given there is one for each, which it may be."""
-        lane, data = self._lane, self._exchange(body)
+        return self.read(self._exchange(body), places)
+
+    def read(self, data: bytes, places: Sequence[object] | None) -> list[Any]:
+        lane = self._lane
+        self.held.append(lane.held)  # the worker may still be reading its results from there
         try:
             done = replies.parse(data)
         except SafeOrtError:
-            lane.errand = lane.held = None
+            lane.info = lane.held = None
             raise
         reader = replies.Reader(lane.page, self._fetch(done.large), self._adopt)
         results = reader.read(done.values, places)
         self.outputs = reader.views
         for slot in self._for_results:
             slot.kept = True
-        lane.errand = lane.held = None
+        lane.info = lane.held = None
         return results
 
     def _exchange(self, body: messages.Body) -> bytes:
-        lane, request = self._lane, messages.Request(body, self._newcomers)
-        lane.held = self._held
+        lane, request = self._lane, messages.Envelope(body, self._attachments)
+        lane.held = self.held
         try:
-            data = lane.exchange(self._errand, request, self._control)
+            data = lane.exchange(self.info, request, self._control)
         except BaseException:
-            if lane.errand is None:
+            if lane.info is None:
                 lane.held = None
             raise
         for entry in self._unconfirmed:
             entry.known = True
-        self._newcomers, self._unconfirmed = {}, []
+        self._attachments, self._unconfirmed = {}, []
         return data
 
     def _fetch(self, wanted: list[tuple[str, tuple[int, ...]]]) -> list[Array]:
@@ -206,54 +215,54 @@ class Parcel:
             data = data[size:]
         return arrays
 
-    def _adopt(self, number: int, *description: Any) -> Resident:
+    def _adopt(self, number: int, *description: Any) -> DeviceValue:
         if number >= 0:
             raise ValueError("not the worker's number")
-        process, owner = self._lane.process, self._errand.owner
+        worker, owner = self._lane.process, self.info.owner
+        assert isinstance(worker, Worker)
 
-        def touch(body: Callable[[Callable[[Any], Any]], messages.Body]) -> list[Any]:
-            payer = owner.bystander() if owner.closing.reason else owner  # it can outlive its model
-            return ask(process, turns.DEVICE, Errand(payer, "run"), Control(owner.timeout), body)
+        def touch(body: Body) -> list[Any]:
+            payer = (
+                owner.after_close() if owner.closing.reason else owner
+            )  # it can outlive its model
+            return ask(worker, turns.DEVICE, CallInfo(payer, "run"), Control(owner.timeout), body)
 
-        value = Resident(process, touch, number, *description)
+        value = DeviceValue(worker, touch, number, *description)
         self._ledger.entry(value, number)
         return value
 
 
 def ask(
-    process: Process,
-    claim: int,
-    errand: Errand,
-    control: Control | None,
-    body: messages.Body | Callable[[Callable[[Any], Any]], messages.Body],
+    worker: Worker, claim: int, info: CallInfo, control: Control | None, body: Body
 ) -> list[Any]:
-    """Make one request. If it has values to pack, `body` is a function of what packs them."""
+    """Make one request that is not a run."""
 
     def act(lane: Lane, *_: object) -> list[Any]:
-        parcel = Parcel(lane, errand, control)
-        made = body(parcel.pack) if callable(body) else body
-        if type(made) is messages.Invoke:
-            made = made._replace(companion=parcel.companion())
-        return parcel.send(made)
+        request = Request(lane, info, control)
+        if type(body) is messages.Invoke:
+            return request.send(body._replace(companion=request.companion()))
+        if type(body) is messages.Write:
+            return request.send(body._replace(source=request.pack(body.source)))
+        return request.send(body)
 
-    return process.call(claim, errand.owner, control, act)
+    return worker.call(claim, info.owner, control, act)
 
 
-def await_start(process: Process, owner: Owner, control: Control) -> None:
-    """Raises if the worker can't start, or its pool's initializer has failed."""
-    if process.started:
+def await_start(worker: Worker, owner: Owner, control: Control) -> None:
+    """Raises if the worker can't start, or its pool's initializer has failed or hung."""
+    if worker.started:
         return
-    limited = interpreter.frozen() and control.deadline is None
+    limit = control.branch(_LONGEST_START if control.deadline is None else None)
     try:
-        limit = Control(_FROZEN_START, "load") if limited else control
-        ask(process, turns.FREE, Errand(owner, "start"), limit, messages.Apply(os.getpid))
+        ask(worker, turns.FREE, CallInfo(owner, "start"), limit, messages.Apply(os.getpid))
     except DeadlineError as error:
-        error.args = (f"{error} {interpreter.advice()}".strip(),)
+        advice = interpreter.advice() or "If its pool has an initializer, that may have hung."
+        error.args = (f"{error} The worker was still starting. {advice}",)
         raise
     except ModelLoadError:
-        process.end()  # so that the next load tries the initializer again
+        worker.end()  # so that the next load tries the initializer again
         raise
-    process.started = True
+    worker.started = True
 
 
 def view_of(pointer: Pointer) -> Array | Packed:

@@ -9,10 +9,10 @@ from safeort._base.control import Control
 from safeort._model.recipe import PoolSettings, Recipe, Target
 from safeort._model.settings import ProcessSettings
 from safeort._model.signature import Placement
-from safeort._runtimes.protocol import Hooks
+from safeort._model.values import Feed
 from safeort._workers.host import turns
-from safeort._workers.host.backend import IsolatedBackend
-from safeort._workers.host.errand import Errand, Owner
+from safeort._workers.host.backend import Hooks, IsolatedBackend
+from safeort._workers.host.call_info import CallInfo, Owner
 from safeort._workers.host.pool import Pool
 from safeort._workers.host.request import ask, await_start
 from safeort._workers.launch import Launch
@@ -37,7 +37,7 @@ class Throwaway:
         self._control = control
         self._owner = Owner(target.name)
         self._backends: list[IsolatedBackend] = []
-        self._news: list[SafeOrtError | None] = []
+        self._deaths: list[SafeOrtError | None] = []
         like = (pool or PoolSettings())._replace(size=1, max_memory=None)
         self._pool = Pool(like, Launch.capture())
         self._pool.inherited = lambda _: settings
@@ -49,12 +49,12 @@ class Throwaway:
             raise
 
     def load(self, recipe: Recipe) -> Placement:
-        backend = IsolatedBackend(self._pool, recipe, self._target, Hooks(lost=self._news.append))
+        backend = IsolatedBackend(self._pool, recipe, self._target, Hooks(lost=self._deaths.append))
         self._backends.append(backend)
-        backend.mend(self._control)
+        backend.fill(self._control)
         return backend.placement
 
-    def run(self, feed: dict[str, Any]) -> list[Any]:
+    def run(self, feed: Feed) -> list[Any]:
         """Run the model that was loaded last."""
         self._check()
         return self._backends[-1].run(None, feed, self._control)
@@ -62,16 +62,16 @@ class Throwaway:
     def ask(self, function: Callable[..., object], *arguments: object) -> object:
         """Call one of safeort's module-level functions there. It must return plain data."""
         self._check()
-        errand, request = Errand(self._owner, "load"), messages.Apply(function, arguments)
-        return next(iter(ask(self._worker, turns.FREE, errand, self._control, request)), None)
+        info, request = CallInfo(self._owner, "load"), messages.Apply(function, arguments)
+        return next(iter(ask(self._worker, turns.FREE, info, self._control, request)), None)
 
     def finish(self) -> None:
         """Free what was loaded. Raises WorkerCrashedError if the worker dies of that."""
         for backend in self._backends:
             backend.unload()
-        for news in self._news:
-            if isinstance(news, WorkerCrashedError):
-                raise news
+        for death in self._deaths:
+            if isinstance(death, WorkerCrashedError):
+                raise death
 
     def _check(self) -> None:
         self._worker.check(self._owner, self._control)

@@ -21,7 +21,8 @@ MOST_AT_ONCE = 64
 class Turns:
     def __init__(self) -> None:
         self.calls: dict[object, tuple[int, int]] = {}  # each with its claim and its thread
-        self.lingering: dict[object, int] = {}  # the claims of calls whose callers have left
+        self.abandoned: dict[object, int] = {}  # the claims of calls whose callers have left
+        self.most = MOST_AT_ONCE  # fewer, while descriptors are short
         self.waiters: dict[object, sync.Queue[None]] = {}
 
     def wait(self, pin: object, deadline: float | None, check: Callable[[], object]) -> None:
@@ -44,7 +45,7 @@ class Turns:
     def _blocked(self, pin: object) -> bool:
         calls = self.calls.copy()
         claim, thread = calls[pin]
-        earlier = [(other, 0) for other in self.lingering.copy().values()]
+        earlier = [(other, 0) for other in self.abandoned.copy().values()]
         earlier += list(calls.values())[: list(calls).index(pin)]
         rivals = [by for other, by in earlier if other & claim or ALONE in (other, claim)]
         if thread in rivals:
@@ -52,4 +53,4 @@ class Turns:
                 "A signal handler can't use the worker whose call it interrupted, on a device "
                 "that serves one call at a time: it would wait for itself. Use another thread."
             )
-        return bool(rivals) or len(earlier) >= MOST_AT_ONCE
+        return bool(rivals) or len(earlier) >= self.most

@@ -6,10 +6,11 @@ device. Messages name them by number. The host's numbers are positive and the wo
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from safeort._model.recipe import Recipe, Target
 from safeort._model.settings import ProcessSettings, Settings
+from safeort._model.values import OnDevice
 
 numbers = itertools.count(1)
 
@@ -63,7 +64,7 @@ class NewAdapter(NamedTuple):
     data: bytes
 
 
-Newcomer = Memory | NewCompanion | NewAdapter
+Attachment = Memory | NewCompanion | NewAdapter
 
 
 # On a lane. Each has one reply.
@@ -77,26 +78,26 @@ class Load(NamedTuple):
 
 
 class Run(NamedTuple):
+    """Prepare a call, and make it. If its results fit a pattern, the worker keeps it for repeats.
+
+    A repeat has either inputs of the same "shapes", whose large tensors may lie somewhere else each
+    time, or the very same "memory".
+    """
+
     model: int
     names: list[str] | None
-    places: dict[str, Any] | None  # for `run_into`: a Spot, a Ref, an OnDevice or None for each
-    feed: dict[str, Any]
+    places: dict[str, Spot | Ref | OnDevice | None] | None  # for `run_into`
+    feed: dict[str, object]  # each as a Spot or a Ref, or else as it is
     options: Settings | None  # with Refs for its adapters
     companion: int
-    rehearse: bool  # the same will probably be asked again, so keep it as a routine
-    stoppable: bool  # and that routine needs a Control
-    guessed: str = ""  # if the places are a forecast's: the backend's method that was asked for
-
-
-class Warm(NamedTuple):
-    model: int
-    feed: dict[str, Any]
+    guessed: Literal["", "run", "run_into"]  # if the places are a forecast's, what was asked for
+    repeats: Literal["", "shapes", "memory"]
 
 
 class Invoke(NamedTuple):
     model: int
     method: str
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     companion: int = 0
 
 
@@ -117,11 +118,13 @@ class Drop(NamedTuple):
 
 class Apply(NamedTuple):
     function: Callable[..., object]
-    arguments: tuple[Any, ...] = ()
+    arguments: tuple[object, ...] = ()
 
 
-class Collect(NamedTuple):
-    """Send the outcome of a routine that didn't go as usual."""
+class Fail(NamedTuple):
+    """For safeort.testing."""
+
+    how: str  # "crash" or "hang"
 
 
 class Room(NamedTuple):
@@ -130,19 +133,19 @@ class Room(NamedTuple):
     spots: list[Spot | None]
 
 
-Body = Load | Warm | Run | Invoke | Read | Write | Drop | Apply | Collect | Room
+Body = Load | Run | Invoke | Read | Write | Drop | Apply | Fail | Room
 
 
-class Request(NamedTuple):
+class Envelope(NamedTuple):
     body: Body
-    newcomers: dict[int, Newcomer]
+    attachments: dict[int, Attachment]
 
 
 # Replies, which travel as JSON.
 
 
 class Done(NamedTuple):
-    values: list[Any]  # each as a tree; see `replies`
+    values: list[object]  # each as a tree; see `replies`
     large: list[tuple[str, tuple[int, ...]]]  # the type and shape of each tensor that needs Room
 
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from safeort._model.signature import DTYPES
 
-# Words that the host writes: the routine that it wants and that call's tag, how many frames it has
-# sent, and whether its caller has left.
-WHICH, ASKED, WRITTEN, ABANDONED = range(4)
+# Words that the host writes: the prepared call that it wants repeated and that request's tag,
+# whether it may cancel that, how many frames it has sent, and whether its caller has left.
+WHICH, ASKED, STOPPABLE, WRITTEN, ABANDONED = range(5)
 # Words that the worker writes, a cache line away: the tags that it has begun and finished, whether
-# that routine went as usual, whether it was quick, and whether the worker is watching ASKED.
+# that repeat needs a reply, whether it was quick, and whether the worker is watching ASKED.
 TAKEN, REPLIED, UNUSUAL, QUICK, AWAKE = range(16, 21)
 # The lane's thread, as the system and Python call it, and that it has ended; and the tag of the
-# last request that was kept as a routine.
+# last request whose call was kept for repeats.
 THREAD, PYTHON_THREAD, GONE, KEPT = range(32, 36)
-# From here on, the host writes the memory's number and offset for a routine's large tensors.
+# From here on, the host writes the memory's number and the offset of each large tensor of a repeat.
 SPOTS = 64
 
 STATUS = 4096
+MOST_SPOTS = (STATUS // 8 - SPOTS) // 2
 AREA = 1 << 20
 REQUESTS, REPLIES = STATUS, STATUS + AREA
 SIZE = STATUS + 2 * AREA

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy import ndarray
@@ -182,11 +182,18 @@ def _shape(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+class Loaded(NamedTuple):
+    signature: Signature
+    placement: Placement
+    packages: dict[str, str]  # the versions that the worker imported
+    guessing: bool  # the shapes of the model's outputs may be forecast
+
+
 def loaded(signature: Signature, placement: Placement, guessing: bool) -> str:
     return json.dumps([signature, placement, vendors.imported_versions(), guessing])
 
 
-def read_loaded(results: list[Any]) -> tuple[Signature, Placement, dict[str, str], bool]:
+def read_loaded(results: list[Any]) -> Loaded:
     """The reply to a load."""
 
     def port(fields: Any) -> Port:
@@ -213,5 +220,5 @@ def read_loaded(results: list[Any]) -> tuple[Signature, Placement, dict[str, str
         ):
             first, second, third = (tuple(map(port, p)) for p in (inputs, outputs, overridable))
             placement = Placement(device, providers, stateful, concurrent)
-            return Signature(first, second, third, metadata), placement, versions, guessing
+            return Loaded(Signature(first, second, third, metadata), placement, versions, guessing)
     raise GarbageError("a malformed signature")

@@ -74,7 +74,10 @@ class Segment:
             self.retire()
 
     def retire(self) -> None:
+        """The mapping stays for the arrays that are still lent, but they hold no descriptor."""
         self.retired = True
+        if not isinstance(self.token, str):
+            self.token.close()
         if not self.lent:
             _segments.pop(self, None)
 
@@ -91,19 +94,22 @@ class _Shelf:
         self.fewest = 0  # that have been in `returned` since the last trim
         self.segments: list[Segment] = []
 
-    def find(self, size: int) -> tuple[Segment, int]:
+    def find(self, size: int, reused: list[Slot]) -> tuple[Segment, int]:
+        """If the place has been used before, its slot moves to `reused`."""
         returned = self.returned
         while True:
             try:
-                slot = returned.pop()
+                reused.extend(map(list.pop, [returned]))  # in C, so that no interrupt can lose it
             except IndexError:
                 break
+            slot = reused[-1]
             self.fewest = min(self.fewest, len(returned))
             if not slot.segment.retired:
                 if _slots.get(slot.key) is slot:
                     _slots.pop(slot.key, None)
                 return slot.segment, slot.offset
             slot.segment.take_back(slot)
+            del reused[:]
         segments = self.segments = [each for each in self.segments if not each.retired]
         for segment in segments:
             try:
@@ -142,19 +148,25 @@ class Arena:
         shelf = self._shelves.get(size) or self._shelves.setdefault(size, _Shelf())
         if self._closed:
             return None
-        try:
-            segment, offset = shelf.find(size)
-        except (OSError, OverflowError, MemoryError):
-            return None
-        if not segment.lent:
-            self._made.add(segment)
-        array: Array = ndarray(shape, dtype, segment.view, offset)
-        slot = Slot(array, shelf.returned.append)  # which runs no Python code
-        slot.segment, slot.offset, slot.key = segment, offset, id(array)
-        slot.kept = slot.private = False
-        segment.lent[offset] = _slots[slot.key] = slot
         if self._timer is None:
             self._trim_later()
+        reused: list[Slot] = []
+        try:
+            segment, offset = shelf.find(size, reused)
+            if not segment.lent:
+                self._made.add(segment)
+            array: Array = ndarray(shape, dtype, segment.view, offset)
+            key = id(array)
+            slot = Slot(array, shelf.returned.append)  # which runs no Python code
+            # No call comes between these, so an interrupt can't leave the slot half made.
+            slot.segment, slot.offset, slot.key = segment, offset, key
+            slot.kept = slot.private = False
+            segment.lent[offset] = _slots[key] = slot
+        except BaseException as error:
+            shelf.returned += reused
+            if isinstance(error, OSError | OverflowError | MemoryError):
+                return None
+            raise
         return array, slot
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -234,8 +246,13 @@ def hand_over(array: Array) -> Array:
     return array
 
 
+class Forks:
+    count = 0  # after each, an array that was in shared memory may no longer be
+
+
 def _unshare_all() -> None:
     """Both sides of a fork must see a kept array as it was, whatever the other writes to it."""
+    Forks.count += 1
     for segment in list(_segments):
         for slot in segment.lent.copy().values():
             if slot.kept and not slot.private and (array := slot()) is not None:
@@ -243,6 +260,8 @@ def _unshare_all() -> None:
                 size = max(1, -(-array.nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
                 start = segment.address + slot.offset
                 processes.unshare_memory(start, size, segment.token, slot.offset)
+        if segment.retired:
+            segment.retire()
 
 
 def _after_fork() -> None:

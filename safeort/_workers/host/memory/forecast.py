@@ -10,20 +10,13 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numpy import ndarray
 
-from safeort._base.control import Control
-from safeort._model.operators import is_pure
-from safeort._model.recipe import Recipe, Target
-from safeort._model.settings import Environment, Settings
-from safeort._model.signature import DType, Placement
+from safeort._model.signature import DType
 from safeort._model.values import Feed
-from safeort._runtimes.protocol import Backend
 from safeort._workers.protocol import page
-from safeort.errors import SafeOrtError
 
 Shape = tuple[int, ...]
 Layout = list[tuple[Shape, DType]]
@@ -49,7 +42,7 @@ class Forecast:
         self._regular = True
         self._misses = 0
 
-    def guess(self, names: tuple[str, ...], feed: dict[str, Any]) -> Guess | None:
+    def guess(self, names: tuple[str, ...], feed: Feed) -> Guess | None:
         """None unless a run has had large outputs, or this one might."""
         if not self._regular:
             return None
@@ -75,53 +68,25 @@ class Forecast:
     def give_up(self) -> None:
         self._regular = False
 
-    def learn(self, guess: Guess, results: list[Any], bound: list[int]) -> None:
-        """`bound` are the positions of the outputs for which the guess was used."""
+    def learn(self, guess: Guess, results: list[Any], bound: list[int]) -> bool:
+        """`bound` are the positions of the outputs for which the guess was used.
+
+        Returns whether the same call would now get another guess.
+        """
         if not all(type(result) is ndarray for result in results):
-            return
+            return False
         layout = [(result.shape, result.dtype) for result in results]
         if guess.layout and layout != guess.layout:
             wrong = any(layout[index] != guess.layout[index] for index in bound)
             self._misses += wrong and guess.grown
             self._regular &= not wrong or guess.grown
         if not bound and sum(result.nbytes for result in results) <= page.SMALL:
-            return
+            return False
         if len(self._seen) >= _REMEMBERED:
             self._seen = {}
         self._seen[guess.names, guess.sizes] = layout
         self._recent = (*self._recent[-1:], guess._replace(layout=layout))
-
-
-def is_invisible(recipe: Recipe, target: Target, placement: Placement) -> bool:
-    """In the worker: whether nobody could tell that a guess about this model had been wrong."""
-    if target.runtime == "openvino":
-        return True  # its results are copied to their places, so it never runs twice
-    plan, options = recipe.plan, recipe.plan.options
-    watched = is_verbose(options) or Environment.settings.log_severity_level in (0, 1)
-    watched |= bool(options.values.get("enable_profiling")) or plan.options_from_model
-    if watched or placement.captures or options.arguments("register_custom_ops_library"):
-        return False
-    return is_pure(recipe.snapshot.operators())
-
-
-def is_verbose(options: Settings | None) -> bool:
-    return options is not None and options.values.get("log_severity_level") in (0, 1)
-
-
-def run(
-    backend: Backend, asked: str, places: dict[str, Any], feed: Feed, control: Control
-) -> Sequence[Any]:
-    """In the worker: run into the guessed `places`. If that fails, make the call that was asked."""
-    try:
-        control.quiet = True
-        return backend.run_into(places, feed, control)
-    except SafeOrtError:
-        control.check()
-    finally:
-        control.quiet = False
-    if asked == "run":
-        return backend.run(list(places), feed, control)
-    return backend.run_into(dict.fromkeys(places), feed, control)
+        return guess.layout != layout
 
 
 def worth_binding(shape: Shape, dtype: DType) -> bool:
