@@ -87,6 +87,11 @@ def alive(pid):
         return False
 
 
+def children():
+    """The ids of the live processes that this one started."""
+    return {child.pid for child in psutil.Process().children() if alive(child.pid)}
+
+
 def kill(pid):
     os.kill(pid, 9)  # on Windows, TerminateProcess
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 
 def leave_a_note():
@@ -33,3 +34,8 @@ def register_python_operator():
 def fail_while_the_file_exists():
     if os.path.exists(os.environ["OBSTACLE"]):
         raise OSError("not now")
+
+
+def hang_while_the_file_exists():
+    while os.path.exists(os.environ["OBSTACLE"]):
+        time.sleep(0.01)

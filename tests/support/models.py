@@ -68,6 +68,28 @@ def matmuls(count):
     )
 
 
+def shaders(count):
+    """A chain of different operators, for each of which a GPU must compile a shader."""
+    names = [
+        "Sin",
+        "Cos",
+        "Tanh",
+        "Exp",
+        "Sqrt",
+        "Neg",
+        "Abs",
+        "Log",
+        "Erf",
+        "Atan",
+        "Sinh",
+        "Ceil",
+    ]
+    steps = " ".join(f"t{i + 1} = {name}(t{i})" for i, name in enumerate(names[:count]))
+    return model(
+        f"g (float[N] x) => (float[N] y) {{t0 = Identity(x) {steps} y = Identity(t{count})}}"
+    )
+
+
 SLOW = matmuls(300)
 QUICK_FEED = {"x": np.eye(2, dtype=np.float32)}
 MEDIUM_FEED = {"x": np.eye(128 if ON_WEBGPU else 400, dtype=np.float32)}  # about half a second
