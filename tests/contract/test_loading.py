@@ -185,7 +185,14 @@ def test_a_bad_argument_is_refused_at_once(keywords, error, words):
         safeort.InferenceSession(add(1), **keywords)
 
 
-def test_raw_options_are_accepted_and_left_as_they_were(make, tmp_path):
+def test_raw_options_are_accepted_and_left_as_they_were(make, tmp_path, monkeypatch):
+    threads, construct = [], onnxruntime.InferenceSession.__init__
+
+    def noted(self, *arguments, **keywords):
+        construct(self, *arguments, **keywords)
+        threads.append(self.get_session_options().intra_op_num_threads)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", noted)
     raw = onnxruntime.SessionOptions()
     raw.intra_op_num_threads = 1
     raw.add_free_dimension_override_by_name("N", 4)
@@ -193,19 +200,27 @@ def test_raw_options_are_accepted_and_left_as_they_were(make, tmp_path):
     session = make(tmp_path / "m.onnx", raw)
     raw.intra_op_num_threads = 3
     session.set_providers(["CPUExecutionProvider"])
-    native = session._safeort_resource.current.model.gate.open._session.get_session_options()
-    assert (native.intra_op_num_threads, raw.intra_op_num_threads) == (1, 3)
+    assert (threads, raw.intra_op_num_threads) == ([1, 1], 3)
     assert session.get_inputs()[0].shape == [4]
     assert session.run(None, WEIGHTED_FEED)[0][0] == 2
 
 
-def test_options_reach_openvino(make):
+def test_options_reach_openvino(make, monkeypatch):
+    import openvino
+
+    compiled, compile_model = [], openvino.Core.compile_model
+
+    def noted(*arguments, **keywords):
+        compiled.append(compile_model(*arguments, **keywords))
+        return compiled[-1]
+
+    monkeypatch.setattr(openvino.Core, "compile_model", noted)
     with safeort.SessionOptions() as options:
         options.intra_op_num_threads = 1
         options.add_session_config_entry("openvino.PERF_COUNT", "YES")
         options.add_session_config_entry("openvino.GPU.NO_SUCH_PROPERTY", "1")
-        session = make(add(1), options, device="openvino:CPU")
-        get = session._safeort_resource.current.model.gate.open._requests.compiled.get_property
+        make(add(1), options, device="openvino:CPU")
+        get = compiled[-1].get_property
         assert (get("INFERENCE_NUM_THREADS"), get("PERF_COUNT")) == (1, "YES")
         assert "ACCURACY" in str(get("EXECUTION_MODE_HINT"))
         options.enable_profiling = True

@@ -14,9 +14,9 @@ from safeort._devices import names, route
 from safeort._model.settings import Environment
 from safeort._runtimes import failures
 from safeort._runtimes.onnxruntime import process_state, providers
-from safeort.testing import broken_device, crash_next_run
+from safeort.testing import broken_device, crash_next_run, lose_device
 
-from support import WINDOWS, Background, backend_of, script
+from support import WINDOWS, Background, script
 from support.models import FEED, add, model
 
 ABSENT = "cuda:99"
@@ -129,16 +129,11 @@ def test_a_lost_device_is_known_by_its_code(error, lost):
     assert (failures.run_failure(error, "dml:0")._fault == "lost") == lost
 
 
-def test_a_lost_device_moves_the_call_to_the_next_one(make, isolated, monkeypatch):
+def test_a_lost_device_moves_the_call_to_the_next_one(make, isolated):
     session = make(add(1), device=["cpu", "openvino:CPU"], isolated=isolated)
     pids = session.worker_pids
-
-    def lose(*_):
-        monkeypatch.undo()
-        raise failures.run_failure(RuntimeError("887A0005"), "dml:0")
-
-    monkeypatch.setattr(backend_of(session), "run", lose)
-    with pytest.warns(FallbackWarning, match="887A0005"):
+    lose_device(session)
+    with pytest.warns(FallbackWarning, match="was lost"):
         assert session.run(None, FEED)[0][0] == 1
     assert session.device == "openvino:CPU" and not set(pids) & set(session.worker_pids)
 

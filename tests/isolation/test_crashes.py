@@ -10,7 +10,7 @@ import pytest
 
 import safeort
 from safeort import DeadlineError, SwapError, UnsupportedError, WorkerCrashedError
-from safeort._workers import messages, pool, runs, turns
+from safeort._workers import messages, pool
 from safeort._workers.lane import Lane
 from safeort.testing import crash_next_run, hang_next_run
 
@@ -20,6 +20,7 @@ from support import (
     Background,
     alive,
     backend_of,
+    calls_in_flight,
     kill,
     posix_only,
     start_run,
@@ -52,7 +53,7 @@ def test_a_real_native_crash_is_an_exception(isolate):
         session.run(None, FATAL_DIVISION)
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.reason.startswith("STATUS_INTEGER_" if WINDOWS else "SIGFPE")
-    assert (error.phase, error.device) == ("run", "cpu") and "running.py" in error.stderr
+    assert (error.phase, error.device) == ("run", "cpu") and "Current thread" in error.stderr
     assert session.run(None, FINE_DIVISION)[0].tolist() == [2]
     until(lambda: [event.kind for event in events] == ["loaded", "crashed", "restarted"])
     report = json.loads(error.to_json())
@@ -247,7 +248,7 @@ def test_a_candidate_that_hangs_cannot_hurt_the_serving_model(isolate):
     session = isolate(add(1))
     pids = session.worker_pids
     with pytest.raises(SwapError) as caught:
-        session.swap(SLOW, warmup=SLOW_FEED, timeout=0.1)
+        session.swap(SLOW, warmup=SLOW_FEED, timeout=0.1, load_timeout=1)
     assert isinstance(caught.value.__cause__, DeadlineError)
     assert session.run(None, FEED)[0][0] == 1 and session.worker_pids == pids
 
@@ -313,21 +314,18 @@ def test_a_swap_moves_all_workers_or_none(isolate, signal_in):
     assert all(call.result() == {3} for call in calls)
 
 
-def test_a_device_that_takes_one_call_serves_them_in_the_order_that_they_came(isolate, monkeypatch):
-    session, served = isolate(SLOW), []
-    backend_of(session)._claim = turns.DEVICE
-    line, run = backend_of(session)._ready[0].turns, runs.Runs.run
+def test_a_device_that_takes_one_call_serves_them_in_the_order_that_they_came(gpu, isolate):
+    session, served, calls = isolate(add(1), device="webgpu"), [], []
 
-    def noted(self, lane, names, feed, control):
-        served.append(len(feed["x"]))
-        until(lambda: len(served) > 1 or len(line.waiters) == 5)
-        return run(self, lane, names, feed, control)
+    def run(k):
+        served.append(session.run(None, {"x": X + k})[0][0])
 
-    monkeypatch.setattr(runs.Runs, "run", noted)
-    calls = []
-    for size in range(1, 7):
-        calls.append(Background(session.run, None, {"x": np.eye(size, dtype=np.float32)}))
-        until(lambda: served and (len(served) > 1 or len(line.waiters) == size - 1))  # noqa: B023
+    gpu.fail("compile", once=True)  # which holds the first call up while the others come
+    for k in range(6):
+        calls.append(Background(run, k))
+        until(lambda: calls_in_flight(session) + len(served) >= len(calls) and not gpu.armed())
+        time.sleep(0.05)
+    gpu.fail("slow")  # so that each answer is noted before the next one comes
     for call in calls:
         call.result()
     assert served == [1, 2, 3, 4, 5, 6]

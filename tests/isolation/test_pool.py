@@ -26,6 +26,7 @@ from support import (
     WINDOWS,
     Background,
     alive,
+    children,
     initializers,
     kill,
     posix_only,
@@ -242,18 +243,21 @@ def test_what_a_worker_prints_reaches_the_logger(caplog):
 
 
 def test_a_pool_keeps_a_spare_after_a_crash(isolate):
+    def spares():
+        return children() - others - set(session.worker_pids)
+
+    others = children()
     session = isolate(add(1), retries=1)
-    pool = session._safeort_resource.current.model.gate.open._pool
-    assert not pool._spares
+    assert not spares()
     crash_next_run(session)
     session.run(None, FEED)
-    (spare,) = until(lambda: pool._spares[:])
+    (spare,) = until(spares)
     crash_next_run(session)
     session.run(None, FEED)
-    assert session.worker_pids == (spare.pid,)
-    (spare,) = until(lambda: pool._spares[:])
+    assert session.worker_pids == (spare,)
+    (spare,) = until(spares)
     session.close()
-    assert not alive(spare.pid)
+    assert not alive(spare)
 
 
 def test_events_come_in_order_with_the_sessions_name(isolate):

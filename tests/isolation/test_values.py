@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import psutil
 import pytest
 
 import safeort
@@ -244,6 +245,13 @@ def test_what_cannot_cross_says_so(isolate):
         isolate(add(1), options)
 
 
+def has_stopped_computing(pid):
+    try:
+        return psutil.Process(pid).cpu_percent(interval=0.2) == 0
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.mark.parametrize("cold", [False, True])
 def test_a_late_run_writes_nothing_after_its_caller_has_left(isolate, cold):
     session = isolate(LOOP, timeout=0.2)
@@ -258,6 +266,5 @@ def test_a_late_run_writes_nothing_after_its_caller_has_left(isolate, cold):
         with pytest.raises(safeort.DeadlineError, match="The session is 'model', on cpu"):
             session.run_with_iobinding(binding)
     y[:] = -1
-    workers = backend_of(session)._pool.workers
-    until(lambda: not any(worker.turns.lingering for worker in workers))
+    until(lambda: has_stopped_computing(pid))
     assert (y == -1).all() and (not cold or session.worker_pids == (pid,))

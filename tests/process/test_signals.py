@@ -161,7 +161,8 @@ def test_a_signal_handler_can_close_the_session_that_it_interrupted(mode):
         import random
         random.seed(0)
         for _ in range(2 if MODE["isolated"] else 60):
-            session = safeort.InferenceSession(add(1), **MODE)
+            events = []
+            session = safeort.InferenceSession(add(1), on_event=events.append, **MODE)
             pids = session.worker_pids
             signal.signal(signal.SIGALRM, lambda *_: session.close())
             def serve():
@@ -175,7 +176,7 @@ def test_a_signal_handler_can_close_the_session_that_it_interrupted(mode):
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 5e-3))
             serve()
             other.result()
-            assert session._safeort_resource.current.model.gate.freed.wait(30)
+            until(lambda: events[-1].kind == "closed")
             until(lambda: not any(map(alive, pids)))
         """,
         MODE=mode,

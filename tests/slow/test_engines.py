@@ -22,25 +22,30 @@ from huggingface_hub import hf_hub_download
 import safeort
 
 from support import ROOT, Background, alive, environment, kill, python, source, until
-from support.models import DIVIDE, FATAL_DIVISION, FINE_DIVISION
+from support.models import FATAL_DIVISION, FINE_DIVISION, model
 
 EXAMPLES = ROOT / "docs/examples"
 pytestmark = pytest.mark.timeout(300)
+
+# Each load draws the same series of numbers, so a number that comes twice gives away a second load.
+DIVIDE_AND_DRAW = model("""
+    g (int32[N] a, int32[N] b) => (int32[N] y, float[1] draw)
+    {y = Div(a, b)  draw = RandomUniform <seed = 1.0, shape = [1]> ()}""")
 
 
 def task():
     def divide(session, feed):  # local, so that it is pickled by value
         import os
 
-        result = int(session.run(None, feed)[0][0])
-        return result, os.getpid(), id(session._safeort_resource.current.model), session.worker_pids
+        result, draw = session.run(None, feed)
+        return int(result[0]), os.getpid(), float(draw[0])
 
     return divide
 
 
 def loads_for_each_process(results):
     assert {result for result, *_ in results} == {2}
-    return len(set(results)) / len({pid for _, pid, *_ in results})
+    return max(map(results.count, results))
 
 
 def test_dask_loads_once_for_each_worker_and_a_crash_costs_one_task(make):
@@ -53,7 +58,7 @@ def test_dask_loads_once_for_each_worker_and_a_crash_costs_one_task(make):
         def submit(session, feed):
             return client.submit(task(), session, feed, pure=False)
 
-        for session in (make(DIVIDE), make(DIVIDE, isolated=True)):
+        for session in (make(DIVIDE_AND_DRAW), make(DIVIDE_AND_DRAW, isolated=True)):
             results = [submit(session, FINE_DIVISION).result() for _ in range(6)]
             results += client.gather([submit(session, FINE_DIVISION) for _ in range(20)])
             assert loads_for_each_process(results) == 1
@@ -65,7 +70,7 @@ def test_dask_loads_once_for_each_worker_and_a_crash_costs_one_task(make):
 
 
 def test_joblib(make, isolated):
-    session = make(DIVIDE, isolated=isolated)
+    session = make(DIVIDE_AND_DRAW, isolated=isolated)
     calls = [joblib.delayed(task())(session, FINE_DIVISION) for _ in range(20)]
     assert loads_for_each_process(joblib.Parallel(2, batch_size=1)(calls)) == 1
 
