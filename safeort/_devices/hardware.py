@@ -14,7 +14,8 @@ from safeort import _runtimes
 from safeort._base import vendors
 from safeort._base.control import Control
 from safeort._devices import fingerprint
-from safeort._model.recipe import CPU_PROVIDER, Target, device_name, providers_in, short_name
+from safeort._model.providers import CPU_PROVIDER, DIRECTML, device_name, short_name, traits
+from safeort._model.recipe import Target, providers_in
 from safeort.errors import DeviceUnavailableError, SafeOrtError
 
 _NVIDIA = 0x10DE
@@ -83,7 +84,7 @@ def _onnxruntime(target: Target) -> Hardware:
     process_state.apply()
     chosen, calls = providers.choose(target)
     name, options = (*chosen, *providers_in(calls), ("", {}))[0]
-    if short_name(name) in ("cuda", "tensorrt"):
+    if traits(name).needs_cuda:
         return _cuda(name, int(options.get("device_id", 0)))
     offered = providers.devices_of(name)
     if name == CPU_PROVIDER:
@@ -94,14 +95,14 @@ def _onnxruntime(target: Target) -> Hardware:
     others = tuple(device_name(name, {"device_id": number}) for number in numbers)
     if calls and calls[0][0] == "add_provider_for_devices":
         device = providers.find_device(calls[0][1][0][0])
-    elif name == providers.DIRECTML:
+    elif name == DIRECTML:
         device = dict(zip(numbers, offered, strict=True)).get(options.get("device_id", "0"))
     else:
         device = providers.pick(offered, options.get("device_id", ""))
     if short_name(name) == "webgpu" and sys.platform == "linux":
         return _vulkan(device.device.device_id if device else 0)._replace(others=others)
     if device is None:
-        return (_NONE if name == providers.DIRECTML else Hardware())._replace(others=others)
+        return (_NONE if name == DIRECTML else Hardware())._replace(others=others)
     adapter = device.device.metadata.get("DxgiAdapterNumber")
     driver = _direct3d_driver(int(adapter)) if adapter else ""
     return Hardware("", _label(device), driver, others if target.name != "winml" else ())

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from safeort._base import plugin_wheels
 from safeort._base.arguments import suggest
-from safeort._model.recipe import CPU_PROVIDER, Target, short_name
+from safeort._model.providers import CPU_PROVIDER, TRAITS, WINML, short_name, traits
+from safeort._model.recipe import Target
 from safeort._runtimes import inheritance
 
 KNOWN = (
@@ -26,13 +26,11 @@ _CHOICES = {
     # OpenVINO's own AUTO asks every driver for its devices, broken ones included.
     "openvino:AUTO": ("openvino:GPU", "openvino:NPU", "openvino:CPU"),
 }
-_STEMS = """
-    ACL ArmNN CANN CoreML CUDA Dml Dnnl MIGraphX Nnapi NvTensorRTRTX QNN Rknpu ROCM Tensorrt VitisAI
-    VSINPU WebGpu Xnnpack
-"""
-_PROVIDERS = {stem.lower(): f"{stem}ExecutionProvider" for stem in _STEMS.split()}
+# These providers' devices have names of their own, and take no index.
 _NAMED_OTHERWISE = ("cpu", "azure", "openvino")
-_SYSTEMS = {"dml": "win32", "winml": "win32", "coreml": "darwin"}
+_PROVIDERS = {
+    short: row.name for short, row in TRAITS.items() if short not in (*_NAMED_OTHERWISE, WINML)
+}
 _MAX_DEVICES = 64
 
 
@@ -65,7 +63,7 @@ def parse(name: object) -> str:
     )
 
 
-def parse_list(device: Any) -> tuple[str, ...] | None:
+def parse_list(device: object) -> tuple[str, ...] | None:
     if device is None:
         return None
     given = device if isinstance(device, list | tuple) else [device]
@@ -92,7 +90,7 @@ def targets(name: str, entries: Mapping[str, str]) -> list[Target]:
     if family == "winml":
         ready = {"ensure_ready": entries.get("winml.ensure_ready", "1")}
         kinds = [{"device_type": kind} | ready for kind in ("NPU", "GPU", "CPU")]
-        return [Target(name, "onnxruntime", (("winml", options),)) for options in kinds]
+        return [Target(name, "onnxruntime", ((WINML, options),)) for options in kinds]
     if family == "openvino-ep":
         provider = "OpenVINOExecutionProvider", {"device_type": which}
     else:
@@ -111,7 +109,7 @@ def _provider(family: str) -> str:
 
 
 def wrong_system(name: str) -> str | None:
-    needed = _SYSTEMS.get(name.partition(":")[0], sys.platform)
-    if needed == sys.platform:
+    needed = traits(name.partition(":")[0]).system
+    if needed in ("", sys.platform):
         return None
     return f"it exists only on {'Windows' if needed == 'win32' else 'macOS'}"

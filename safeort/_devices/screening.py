@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from safeort._base import vendors
 from safeort._devices import names
-from safeort._model.recipe import DRIVERLESS, Target, providers_in, short_name
-
-_NPUS = ("qnn", "vitisai", "vsinpu", "rknpu", "cann")
-_COMPILERS = ("tensorrt", "nvtensorrtrtx", "migraphx")
+from safeort._model.providers import DRIVERLESS, traits
+from safeort._model.recipe import Target, providers_in
 
 declared_broken: list[str] = []  # by safeort.testing
 declared_fake: list[str] = []
@@ -25,16 +23,16 @@ def needs_probe(target: Target) -> bool:
 
 
 def is_npu(target: Target) -> bool:
-    name, options = (*target.providers, *providers_in(target.calls), ("", {}))[0]
+    name, options = (*target.named_providers, ("", {}))[0]
     kinds = [a[0][0]["type"] for method, a in target.calls if method == "add_provider_for_devices"]
     where = [target.name, options.get("device_type", ""), *kinds]
-    return short_name(name) in _NPUS or any("NPU" in each for each in where)
+    return traits(name).npu or any("NPU" in each for each in where)
 
 
 def compiles(target: Target) -> bool:
     """Whether even a small model may take minutes to load."""
     listed = (*target.providers[:1], *providers_in(target.calls))
-    return any(short_name(name) in _COMPILERS for name, _ in listed)
+    return any(traits(name).slow_to_compile for name, _ in listed)
 
 
 def obstacle(target: Target) -> str | None:

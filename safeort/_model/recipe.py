@@ -9,20 +9,23 @@ from safeort._model.files import in_memory
 from safeort._model.files import snapshot as snapshots
 from safeort._model.files.snapshot import ModelSource, Snapshot, Stamp
 from safeort._model.files.sources import Places, working_folder
+from safeort._model.providers import CPU_PROVIDER as CPU_PROVIDER
+from safeort._model.providers import DRIVERLESS as DRIVERLESS
+from safeort._model.providers import device_name as device_name
+from safeort._model.providers import short_name as short_name
+from safeort._model.providers import traits
 from safeort._model.settings import (
     CONTEXT_PATH,
     WEIGHTS_FOLDER,
     Calls,
     Settings,
+    by_policy,
     takes_options_from_models,
 )
 from safeort.errors import UnsupportedError
 
 Providers = tuple[tuple[str, dict[str, str]], ...]
 
-CPU_PROVIDER = "CPUExecutionProvider"
-DRIVERLESS = (CPU_PROVIDER, "AzureExecutionProvider")
-_ON_THE_CPU = ("cpu", "azure", "xnnpack", "dnnl", "acl")
 # Calls that change a loaded session, and so must be made again whenever it is loaded again.
 SETUP_CALLS = ("set_ep_dynamic_options", "set_tuning_results")
 
@@ -58,16 +61,17 @@ class Plan(NamedTuple):
     warmup: Mapping[str, Any] | None = None
     auto: bool = False  # it is isolated only where an earlier process has died
     pool: PoolSettings = PoolSettings()
-    # These stay in this process.
+    # These three stay in this process.
     shared: Any = None  # the pool, unless the session has one of its own
     origin: Any = None  # how its first worker was started
     on_progress: Callable[[str, str], object] | None = None
 
-    def bare(self) -> "Plan":
-        return self._replace(shared=None, origin=None, on_progress=None)
-
     cwd: str | None = None  # what relative paths in the options are relative to
     options_from_model: bool = False  # onnxruntime uses the model's own options in place of these
+
+    def bare(self) -> "Plan":
+        """Without the fields that can't leave this process."""
+        return self._replace(shared=None, origin=None, on_progress=None)
 
     def after_call(self, method: str, arguments: tuple[Any, ...]) -> "Plan":
         setup = dict(self.setup)
@@ -122,11 +126,15 @@ class Target(NamedTuple):
         """Whether it computes on something other than the CPU, which can fail in its own ways."""
         if self.runtime == "openvino":
             return self.name != "openvino:CPU"
-        by_policy = any("selection_policy" in method for method, _ in self.calls)
-        return by_policy or any(
-            short_name(name) not in _ON_THE_CPU and options.get("device_type") != "CPU"
-            for name, options in (*self.providers, *providers_in(self.calls))
+        return by_policy(self.calls) or any(
+            not traits(name).on_cpu and options.get("device_type") != "CPU"
+            for name, options in self.named_providers
         )
+
+    @property
+    def named_providers(self) -> Providers:
+        """The providers that it names, whether in `providers` or in `calls`."""
+        return self.providers + providers_in(self.calls)
 
 
 def providers_in(calls: Calls) -> Providers:
@@ -141,22 +149,6 @@ def providers_in(calls: Calls) -> Providers:
             kind = {"device_type": device["type"]} if "OpenVINO" in device["ep_name"] else {}
             found.append((device["ep_name"], kind | device["ep_options"] | arguments[1]))
     return tuple(found)
-
-
-def short_name(provider: str) -> str:
-    return "".join(filter(str.isalnum, provider.lower())).removesuffix("executionprovider")
-
-
-def device_name(provider: str, options: Mapping[str, str]) -> str:
-    """The device that an onnxruntime provider stands for."""
-    short, index = short_name(provider), options.get("device_id")
-    if short in ("cpu", "azure"):  # Azure's provider adds operators, not a device
-        return "cpu"
-    if short == "openvino":
-        return f"openvino-ep:{options.get('device_type', 'CPU')}"
-    if short == "cuda" or (index and (short == "dml" or index != "0")):
-        return f"{short}:{index or 0}"
-    return short
 
 
 def portable(options: Settings, purpose: str) -> Settings:

@@ -98,6 +98,15 @@ class Settings(NamedTuple):
     def arguments(self, method: str) -> list[tuple[Any, ...]]:
         return [arguments for name, arguments in self.calls if name == method]
 
+    def may_pick_any_provider(self) -> bool:
+        """Whether these session options choose providers in a way that can't be read from them."""
+        return by_policy(self.calls) or (self.raw is not None and self.raw.has_providers())
+
+
+def by_policy(calls: Calls) -> bool:
+    """Whether these calls leave the choice of providers to a selection policy."""
+    return any("selection_policy" in method for method, _ in calls)
+
 
 def takes_options_from_models() -> bool:
     return os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"

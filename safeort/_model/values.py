@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from safeort._base import vendors
+from safeort._model.providers import OPAQUE_MEMORY
 from safeort._model.signature import DTYPES, ELEMENT_NAMES, ELEMENT_NUMBERS, DType
 
 Array = np.ndarray[Any, DType]
@@ -175,8 +176,7 @@ def extent(value: Any) -> Extent | None:
         value = Pointer(value.device_name(), 0, value.element_type(), shape, value.data_ptr())
     if not isinstance(value, Pointer):
         return None
-    handle = value.device_type in ("dml", "webgpu")  # whose addresses only name a buffer
-    size = 1 if handle else byte_size(value.element_type, value.shape)
+    size = 1 if value.device_type in OPAQUE_MEMORY else byte_size(value.element_type, value.shape)
     return value.device_type, value.address, value.address + size
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 
 from safeort._base import vendors
-from safeort._model.recipe import short_name
+from safeort._model.providers import short_name, traits
 from safeort._model.settings import Environment, ProcessSettings
 from safeort._system import libraries
 
@@ -35,7 +35,7 @@ def load_libraries(providers: Iterable[str]) -> None:
     """Before a provider with a driver starts. CUDA is too large to load into every worker."""
     libraries.load(Environment.settings.libraries)
     short_names = set(map(short_name, providers))
-    if short_names & {"cuda", "tensorrt"}:
+    if any(traits(name).needs_cuda for name in short_names):
         libraries.supply(libraries.in_cuda_wheels())
     if "openvino" in short_names and "onnxruntime-openvino" in vendors.wheel_versions():
         libraries.supply(libraries.in_package("openvino", "libs/openvino.dll"))

@@ -12,7 +12,7 @@ from typing import Any
 
 from safeort._base import vendors
 from safeort._base.raw_errors import also, translate
-from safeort._model.recipe import DRIVERLESS, short_name
+from safeort._model.providers import DRIVERLESS, NAMED_MEMORY, short_name, traits
 from safeort._model.values import OnDevice, Pointer, WorkerTensor
 from safeort._runtimes import failures, serialized
 from safeort.errors import (
@@ -22,10 +22,6 @@ from safeort.errors import (
     StaleHandleError,
     UnsupportedError,
 )
-
-# The providers whose memory goes by another name than their own.
-_MEMORY_OF = {"tensorrt": "cuda", "nvtensorrtrtx": "cuda", "migraphx": "cuda", "rocm": "cuda"}
-_NAMED_MEMORY = ("cuda", "dml", "webgpu", "cann")
 
 
 class Reach:
@@ -38,12 +34,12 @@ class Reach:
         self, providers: Iterable[str] = (), owns: Callable[[Any], bool] = lambda _: False
     ) -> None:
         names = [short_name(name) for name in providers if name not in DRIVERLESS]
-        self._devices = {*names, *(_MEMORY_OF.get(name, name) for name in names)}
+        self._devices = {*names, *(traits(name).memory or name for name in names)}
         self._owns = owns
 
     def includes(self, device_type: str) -> bool:
         """A plugin's memory has a general name, such as "gpu", so any accelerator may have it."""
-        unnamed = bool(self._devices) and device_type not in _NAMED_MEMORY
+        unnamed = bool(self._devices) and device_type not in NAMED_MEMORY
         return device_type == "cpu" or device_type in self._devices or unnamed
 
     def holds(self, value: Any) -> bool:

@@ -154,10 +154,10 @@ def test_parallel_loads_crash_one_probe(gpu):
 def test_a_first_load_on_an_npu_is_tried_in_a_worker(gpu):
     """WebGPU plays the NPU: it passes its probe, and then crashes with the model."""
     script("""
-        from safeort._devices import screening
+        from safeort._model import providers
         from support import gpu
         safeort.InferenceSession(add(2), device="webgpu", isolated=True).close()
-        screening._NPUS += ("webgpu",)
+        providers.TRAITS["webgpu"] = providers.TRAITS["webgpu"]._replace(npu=True)
         gpu.fail("free")
         for _ in range(2):
             with pytest.warns(safeort.FallbackWarning, match="with this model, .*SIGSEGV"):

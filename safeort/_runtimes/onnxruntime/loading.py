@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 from safeort._base.control import Control, locked
-from safeort._model.recipe import (
-    CPU_PROVIDER,
-    DRIVERLESS,
-    Providers,
-    Recipe,
-    Target,
-    device_name,
-    portable,
-    providers_in,
-    short_name,
-)
+from safeort._model.providers import CPU_PROVIDER, DIRECTML, DRIVERLESS, device_name, traits
+from safeort._model.recipe import Providers, Recipe, Target, portable, providers_in
 from safeort._model.settings import PROVIDER_CALLS, Calls, Environment, ExecutionMode, Settings
 from safeort._runtimes.onnxruntime import process_state, providers
 from safeort._runtimes.onnxruntime.construction import construct
@@ -26,45 +18,40 @@ from safeort._runtimes.serialized import Device, Serialized
 from safeort._system import native
 from safeort.errors import DeviceUnavailableError
 
-# Their sessions may be loaded, run and freed from several threads at once. All others take turns.
-_THREAD_SAFE = {"cpu", "azure", "xnnpack", "dnnl", "cuda", "tensorrt"}
-
 
 def load(recipe: Recipe, target: Target, control: Control) -> Backend:
     process_state.apply()
     chosen, calls = ((), ()) if target.fake else providers.choose(target)
-    wanted = providers.expected(chosen, calls)
-    settings = _settings(recipe, target, calls, wanted)
+    wanted = [name for name, _ in chosen + providers_in(calls)]
+    settings = _settings(recipe, calls, wanted)
     lock = Device.lock
-    arguments = recipe, target, settings, chosen, wanted, control
-    if _THREAD_SAFE.issuperset(map(short_name, wanted)) and not _may_pick_any(settings):
-        return _load(*arguments)
-    backend = locked(lock, control.check, _load_or_free, *arguments)
-    if _THREAD_SAFE.issuperset(map(short_name, backend.placement.providers)):
+    if not _take_turns(wanted) and not settings.may_pick_any_provider():
+        return _load(recipe, target, settings, chosen, wanted, control)
+
+    def load_in_turn() -> OnnxRuntimeBackend:
+        try:
+            return _load(recipe, target, settings, chosen, wanted, control)
+        except Exception as error:
+            # A failed load's frames hold a native session, which must go while the lock is held.
+            for each in filter(None, (error, error.__cause__)):
+                traceback.clear_frames(each.__traceback__)
+            raise
+
+    backend = locked(lock, control.check, load_in_turn)
+    if not _take_turns(backend.placement.providers):
         return backend
     backend.placement = backend.placement._replace(concurrent=False)
     return Serialized(backend, lock)
 
 
-def _may_pick_any(settings: Settings) -> bool:
-    by_policy = any("selection_policy" in method for method, _ in settings.calls)
-    return by_policy or (settings.raw is not None and settings.raw.has_providers())
+def _take_turns(names: Iterable[str]) -> bool:
+    return any(traits(name).takes_turns for name in names)
 
 
-def _load_or_free(*arguments: Any) -> OnnxRuntimeBackend:
-    """A failed load's frames hold a native session, which must go while the lock is held."""
-    try:
-        return _load(*arguments)
-    except Exception as error:
-        for each in filter(None, (error, error.__cause__)):
-            traceback.clear_frames(each.__traceback__)
-        raise
-
-
-def _settings(recipe: Recipe, target: Target, calls: Calls, wanted: list[str]) -> Settings:
+def _settings(recipe: Recipe, calls: Calls, wanted: list[str]) -> Settings:
     """The caller's settings, plus those that this load can't do without."""
     settings = recipe.plan.options
-    if calls:  # which would stay on a raw object for good
+    if calls:  # a call can't be undone, so it must not be made on the caller's raw options
         settings = portable(settings, "to a plugin provider")
     values, entries = dict(settings.values), dict(settings.entries)
     if recipe.plan.reloading and values.get("optimized_model_filepath"):
@@ -72,8 +59,9 @@ def _settings(recipe: Recipe, target: Target, calls: Calls, wanted: list[str]) -
     if Environment.settings.threads:
         values["use_per_session_threads"] = False
     elif values.get("intra_op_num_threads", 0) < 1 and native.confined():
-        values["intra_op_num_threads"] = native.usable_cores()  # which also pins no thread
-    if providers.DIRECTML in wanted:
+        # onnxruntime would count every core. Given a number, it also stops pinning its threads.
+        values["intra_op_num_threads"] = native.usable_cores()
+    if DIRECTML in wanted:
         values |= {"enable_mem_pattern": False, "execution_mode": ExecutionMode.ORT_SEQUENTIAL}
     if not set(wanted) <= set(DRIVERLESS):
         entries["session.record_ep_graph_assignment_info"] = "1"
@@ -106,15 +94,14 @@ def _load(
             f"{got[0]} takes none of this model's nodes, so all of it would run on the CPU"
         )
     options = dict((*chosen, *providers_in(settings.calls))).get(serving, {})
-    # "dml" becomes the adapter that was taken.
+    # "dml" names no adapter, so the session reports the one that was taken, as in "dml:1".
     as_asked = target.providers and serving == got[0] and target.name != "dml"
     device = target.name if as_asked else device_name(serving, options)
-    if target.fake:
-        device = "dml:0" if target.name == "dml" else target.name
     backend = OnnxRuntimeBackend(session, device, keep)
     if target.fake:
+        device = "dml:0" if target.name == "dml" else target.name
         listed = dict((*target.providers, (CPU_PROVIDER, {})))
-        backend.placement = backend.placement._replace(providers=listed)
+        backend.placement = backend.placement._replace(device=device, providers=listed)
     for method, arguments in recipe.plan.setup:
         backend.call(method, arguments, None)
     return backend

@@ -10,11 +10,10 @@ from typing import NamedTuple
 from safeort._model import settings as names
 from safeort._model.files import sources, staging
 from safeort._model.files.snapshot import Snapshot
-from safeort._model.recipe import Plan, Providers, providers_in, short_name
+from safeort._model.providers import traits
+from safeort._model.recipe import Plan, Providers, providers_in
 from safeort._model.settings import CONTEXT_PATH, WEIGHTS_FOLDER, WRITE_CONTEXT, Settings
 
-# These never look at a model's path. Any other may name its cache entries after it.
-_NO_CACHE = {"cpu", "azure", "xnnpack", "dnnl", "acl", "cuda", "rocm", "dml", "webgpu"}
 # They make a session point into bytes that onnxruntime's Python binding frees after the load.
 _KEEP_BYTES = (
     "session.use_ort_model_bytes_directly",
@@ -48,12 +47,8 @@ def prepare(plan: Plan, settings: Settings) -> Settings:
 
 def compiles(settings: Settings, chosen: Providers) -> bool:
     """Whether one of the providers may compile the model, and keep what it made."""
-    named = [name for name, _ in (*chosen, *providers_in(settings.calls))]
-    return (
-        not _NO_CACHE.issuperset(map(short_name, named))
-        or any("selection_policy" in method for method, _ in settings.calls)
-        or (settings.raw is not None and settings.raw.has_providers())
-    )
+    named = chosen + providers_in(settings.calls)
+    return any(traits(name).caches_by_path for name, _ in named) or settings.may_pick_any_provider()
 
 
 def from_memory(snapshot: Snapshot, settings: Settings, compiling: bool) -> Shown | None:

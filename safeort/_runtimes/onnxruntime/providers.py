@@ -7,31 +7,19 @@ from typing import Any
 
 from safeort._base import plugin_wheels, vendors
 from safeort._base.arguments import suggest
-from safeort._model.recipe import (
-    CPU_PROVIDER,
-    DRIVERLESS,
-    Providers,
-    Target,
-    providers_in,
-    short_name,
-)
+from safeort._model.providers import CPU_PROVIDER, DIRECTML, DRIVERLESS, WINML, short_name, traits
+from safeort._model.recipe import Providers, Target
 from safeort._model.settings import Calls
 from safeort._runtimes import inheritance
 from safeort._runtimes.onnxruntime import process_state
 from safeort.errors import DeviceUnavailableError
 
-DIRECTML = "DmlExecutionProvider"
-WINML = "winml"  # not a provider: stands for whichever one Windows ML has for `device_type`
-
-_EXTRAS = {"dml": "directml", "cuda": "gpu", "tensorrt": "gpu", "openvino": "openvino-ep"}
-# Built in, these have one device, and would ignore an index.
-_UNNUMBERED = ("webgpu", "xnnpack", "dnnl", "coreml", "vitisai")
 _ADAPTER_OPTIONS = ("device_id", "performance_preference", "device_filter")
 
 
 def choose(target: Target) -> tuple[Providers, Calls]:
     """The `providers` to pass, or else the calls to make on the options."""
-    named = {name for name, _ in (*target.providers, *providers_in(target.calls))}
+    named = {name for name, _ in target.named_providers}
     if target.calls or named.difference(DRIVERLESS):
         inheritance.load_libraries(named)
     if not target.providers:
@@ -57,7 +45,7 @@ def _resolve(name: str, options: dict[str, str]) -> tuple[str, dict[str, str], A
     """A provider, its options, and its device unless onnxruntime can find that by the name."""
     ort = vendors.onnxruntime()
     if name in ort.get_available_providers() and name not in process_state.plugged_in():
-        if short_name(name) in _UNNUMBERED and options.get("device_id", "0") != "0":
+        if not traits(name).indexed and options.get("device_id", "0") != "0":
             raise DeviceUnavailableError(f"this build of {name} can't choose a device by its index")
         if name == DIRECTML and options.keys().isdisjoint(_ADAPTER_OPTIONS):
             return name, options | _fastest_adapter(), None
@@ -112,10 +100,11 @@ def check_present(name: str) -> None:
 def _absent(name: str) -> str:
     ort = vendors.onnxruntime()
     remedy = "" if name in ort.get_all_providers() else suggest(name, ort.get_all_providers())
-    if name == "WebGpuExecutionProvider":
-        remedy = " Add it with `pip install onnxruntime-ep-webgpu`."
-    elif not remedy and short_name(name) in _EXTRAS:
-        remedy = f" Replace it with safeort's `{_EXTRAS[short_name(name)]}` extra."
+    row = traits(name)
+    if row.wheel and name == row.name:
+        remedy = f" Add it with `pip install {row.wheel}`."
+    elif row.extra and not remedy:
+        remedy = f" Replace it with safeort's `{row.extra}` extra."
     offered = ", ".join(ort.get_available_providers())
     return f"the installed onnxruntime has no {name}, only {offered}.{remedy}"
 
@@ -189,12 +178,3 @@ def find_device(wanted: dict[str, Any]) -> Any:
     if not (found := matches()):
         raise DeviceUnavailableError(f"{wanted['ep_name']} offers no such {wanted['type']} here")
     return next((d for d in found if dict(d.ep_metadata) == wanted["ep_metadata"]), found[0])
-
-
-def expected(providers: Providers, calls: Calls) -> list[str]:
-    """The providers that a load should end up with, as far as that is known beforehand."""
-    return [name for name, _ in providers] + [
-        arguments[0] if method == "add_provider" else arguments[0][0]["ep_name"]
-        for method, arguments in calls
-        if method != "set_provider_selection_policy"
-    ]

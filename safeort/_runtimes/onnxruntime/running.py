@@ -24,7 +24,7 @@ from safeort._base import sync, vendors
 from safeort._base.control import Control, commandeered
 from safeort._base.raw_errors import also, translate
 from safeort._model import values
-from safeort._model.recipe import DRIVERLESS
+from safeort._model.providers import DRIVERLESS
 from safeort._model.signature import ModelMetadata, Placement, Port, Signature, element_of, lenient
 from safeort._model.values import SMALL, Feed, Packed, Pointer
 from safeort._runtimes import failures, locality, serialized

@@ -1,0 +1,88 @@
+"""What safeort knows about each of onnxruntime's execution providers, as one table."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+CPU_PROVIDER = "CPUExecutionProvider"
+DIRECTML = "DmlExecutionProvider"
+WINML = "winml"  # not a provider: stands for whichever one Windows ML has for `device_type`
+DRIVERLESS = (CPU_PROVIDER, "AzureExecutionProvider")
+
+
+class Traits(NamedTuple):
+    """One provider. The defaults are the cautious guesses for a provider that we don't know."""
+
+    stem: str = ""  # its full name, less "ExecutionProvider"
+    on_cpu: bool = False  # it computes on the CPU
+    npu: bool = False
+    takes_turns: bool = True  # its sessions can't be loaded, run or freed from two threads at once
+    caches_by_path: bool = True  # it may keep what it compiles, under the name of the model's path
+    slow_to_compile: bool = False  # even a small model may take minutes to load
+    takes_every_model: bool = False  # it runs any float model, so a refusal is the device's fault
+    indexed: bool = True  # or else, when built in, it has one device and would ignore an index
+    memory: str = ""  # its values' `device_name()`. A plugin's is a general one, such as "gpu"
+    opaque_addresses: bool = False  # an address only names a buffer, and takes no offset
+    needs_cuda: bool = False  # it needs CUDA's libraries
+    system: str = ""  # the only `sys.platform` that has it
+    extra: str = ""  # safeort's extra that installs a build of onnxruntime with it
+    wheel: str = ""  # the wheel that adds it to any build
+
+    @property
+    def name(self) -> str:
+        return f"{self.stem}ExecutionProvider"
+
+
+_ROWS = (
+    Traits("ACL", on_cpu=True, caches_by_path=False),
+    Traits("ArmNN"),
+    Traits("Azure", on_cpu=True, takes_turns=False, caches_by_path=False),
+    Traits("CANN", npu=True, memory="cann"),
+    Traits("CoreML", indexed=False, system="darwin"),
+    Traits("CPU", on_cpu=True, takes_turns=False, caches_by_path=False),
+    Traits("CUDA", takes_turns=False, caches_by_path=False, takes_every_model=True,
+           memory="cuda", needs_cuda=True, extra="gpu"),
+    Traits("Dml", caches_by_path=False, takes_every_model=True,
+           memory="dml", opaque_addresses=True, system="win32", extra="directml"),
+    Traits("Dnnl", on_cpu=True, takes_turns=False, caches_by_path=False, indexed=False),
+    Traits("MIGraphX", slow_to_compile=True, memory="cuda"),
+    Traits("Nnapi"),
+    Traits("NvTensorRTRTX", slow_to_compile=True, memory="cuda"),
+    Traits("OpenVINO", takes_every_model=True, extra="openvino-ep"),
+    Traits("QNN", npu=True),
+    Traits("Rknpu", npu=True),
+    Traits("ROCM", caches_by_path=False, memory="cuda"),
+    Traits("Tensorrt", takes_turns=False, slow_to_compile=True,
+           memory="cuda", needs_cuda=True, extra="gpu"),
+    Traits("VitisAI", npu=True, indexed=False),
+    Traits("VSINPU", npu=True),
+    Traits("WebGpu", caches_by_path=False, indexed=False,
+           memory="webgpu", opaque_addresses=True, wheel="onnxruntime-ep-webgpu"),
+    Traits("WinML", system="win32"),
+    Traits("Xnnpack", on_cpu=True, takes_turns=False, caches_by_path=False, indexed=False),
+)  # fmt: skip
+TRAITS = {row.stem.lower(): row for row in _ROWS}  # by short name
+UNKNOWN = Traits()
+
+NAMED_MEMORY = frozenset(row.memory for row in _ROWS if row.memory)
+OPAQUE_MEMORY = frozenset(row.memory for row in _ROWS if row.opaque_addresses)
+
+
+def traits(provider: str) -> Traits:
+    """The row for a provider's full or short name."""
+    return TRAITS.get(short_name(provider), UNKNOWN)
+
+
+def short_name(provider: str) -> str:
+    return "".join(filter(str.isalnum, provider.lower())).removesuffix("executionprovider")
+
+
+def device_name(provider: str, options: Mapping[str, str]) -> str:
+    """The device that an onnxruntime provider stands for."""
+    short, index = short_name(provider), options.get("device_id")
+    if short in ("cpu", "azure"):  # Azure's provider adds operators, not a device
+        return "cpu"
+    if short == "openvino":
+        return f"openvino-ep:{options.get('device_type', 'CPU')}"
+    if short == "cuda" or (index and (short == "dml" or index != "0")):
+        return f"{short}:{index or 0}"
+    return short
