@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
-class _Field:
+class _Contenders:
     """The contenders, by device and mode. All get the same feed."""
 
     def __init__(self, options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
@@ -74,45 +74,47 @@ class _Field:
 
 def main(options: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
-        field = _Field(options, stack)
+        entered = _Contenders(options, stack)
         for device in dict.fromkeys(options.device or [None]):
-            field.enter(device)
-        if not field.calls:
-            raise SafeOrtError("\n".join(dict.fromkeys(map(str, field.skipped.values()))))
-        devices = list(dict.fromkeys(device for device, _ in field.calls))
+            entered.enter(device)
+        if not entered.calls:
+            raise SafeOrtError("\n".join(dict.fromkeys(map(str, entered.skipped.values()))))
+        devices = list(dict.fromkeys(device for device, _ in entered.calls))
         width = max(map(len, devices))
         labels = {
             f"{device:{width}}  {mode}" if len(devices) > 1 else mode: (device, mode)
-            for device, mode in field.calls
+            for device, mode in entered.calls
         }
-        field.progress.stage("Measuring")
-        contenders = {label: field.calls[key] for label, key in labels.items()}
-        timings = timing.interleave(contenders, options.seconds or 10.0, field.progress.advance)
+        entered.progress.stage("Measuring")
+        contenders = {label: entered.calls[key] for label, key in labels.items()}
+        timings = timing.interleave(contenders, options.seconds or 10.0, entered.progress.advance)
     if options.json:
         results = {key: timings[label] for label, key in labels.items()}
-        print(json.dumps(_report(options.model, field, results), indent=2))
+        print(json.dumps(_report(options.model, entered, results), indent=2))
         return 0
     print(f"{options.model} on {', '.join(devices)}\n\n{timing.table(timings)}\n")
     print("Each ratio is to the first row.")
-    if (devices[0], "raw again") in field.calls:
+    if (devices[0], "raw again") in entered.calls:
         print('"raw again" is a second raw session: how far it is from 1.00x is the noise.')
-    for device, error in field.skipped.items():
+    for device, error in entered.skipped.items():
         print(f"{device} was left out. {error}")
     return 0
 
 
 def _report(
-    model: str, field: _Field, results: dict[tuple[str, str], timing.Timing]
+    model: str, entered: _Contenders, results: dict[tuple[str, str], timing.Timing]
 ) -> dict[str, object]:
     return {
         "version": _VERSION,
         "model": model,
-        "inputs": {name: [str(a.dtype), list(a.shape)] for name, a in (field.feed or {}).items()},
+        "inputs": {name: [str(a.dtype), list(a.shape)] for name, a in (entered.feed or {}).items()},
         "results": [
             {"device": device, "mode": mode} | measured._asdict()
             for (device, mode), measured in results.items()
         ],
-        "skipped": [{"device": name, "error": str(error)} for name, error in field.skipped.items()],
+        "skipped": [
+            {"device": name, "error": str(error)} for name, error in entered.skipped.items()
+        ],
         "system": vendors.system_summary(),
     }
 

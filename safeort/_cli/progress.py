@@ -6,7 +6,7 @@ import sys
 
 
 class Progress:
-    """On a terminal, one line that changes and is wiped. WorkerTensor, a line for each stage."""
+    """On a terminal, one line that changes and is wiped. Elsewhere, a line for each stage."""
 
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()

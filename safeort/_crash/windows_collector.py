@@ -16,7 +16,7 @@ from typing import Any
 from safeort._base import sync
 from safeort._crash import dumps
 from safeort._crash.frames import Evidence, summarise
-from safeort._crash.windows_debugging import Process
+from safeort._crash.windows_debugging import Debuggee
 from safeort._crash.windows_handlers import Line
 from safeort._system.descriptors import Descriptor
 
@@ -36,7 +36,7 @@ class Collector:
         self._dump_dir = os.path.abspath(dump_dir) if dump_dir else None
         self._found, self._finished = Evidence(), sync.Latch()
         self._line: Line | None = None
-        self._process: Process | None = None
+        self._process: Debuggee | None = None
         name = f"safeort-{os.urandom(16).hex()}"
         with contextlib.suppress(OSError):
             self._line = Line(name)
@@ -46,7 +46,7 @@ class Collector:
     def attach(self, pid: int) -> None:
         try:
             if self._line:
-                self._process = Process(pid)
+                self._process = Debuggee(pid)
                 sync.start_thread("evidence", self._watch, self._line, self._process)
         except (OSError, RuntimeError):  # the second is a lack of threads
             self.close()
@@ -61,7 +61,7 @@ class Collector:
         """Where the thread that `enter_thread` so named is now; 0 means the main thread."""
         found, finished = [Evidence()], sync.Latch()
 
-        def look(process: Process, thread_id: int) -> None:
+        def look(process: Debuggee, thread_id: int) -> None:
             with contextlib.suppress(OSError):
                 found.append(summarise(process.stack_of_thread(thread_id)))
             finished.set()
@@ -79,7 +79,7 @@ class Collector:
         if line:
             _set_event(line.examined)
 
-    def _watch(self, line: Line, process: Process) -> None:
+    def _watch(self, line: Line, process: Debuggee) -> None:
         with contextlib.suppress(OSError):
             handles = [line.examined, process.handle, line.faulted]
             if _winapi.WaitForMultipleObjects(handles, False, _winapi.INFINITE) == 2:
@@ -87,7 +87,7 @@ class Collector:
         _set_event(line.examined)
         self._finished.set()
 
-    def _examine(self, process: Process, thread_id: int, exception: int) -> None:
+    def _examine(self, process: Debuggee, thread_id: int, exception: int) -> None:
         with contextlib.suppress(OSError):
             if exception:
                 frames = process.stack_of_exception(thread_id, exception)

@@ -81,7 +81,7 @@ def _check(succeeded: int) -> None:
         raise ctypes.WinError(ctypes.get_last_error())
 
 
-class Process:
+class Debuggee:
     """The methods raise OSError when the system refuses, or the process has gone."""
 
     handle = 0

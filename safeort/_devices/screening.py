@@ -12,6 +12,7 @@ declared_fake: list[str] = []
 
 
 def among(name: str, declared: list[str]) -> bool:
+    """Whether the device is in that list, where "dml" and "dml:0" count as one."""
     return name.removesuffix(":0") in [each.removesuffix(":0") for each in declared]
 
 

@@ -18,7 +18,6 @@ _WELL_KNOWN = {
         "ep.context_enable", "ep.context_file_path", "ep.context_embed_mode",
         "ep.share_ep_contexts", "ep.stop_share_ep_contexts",
         "session.use_ort_model_bytes_directly", "session.use_ort_model_bytes_for_initializers",
-        "session.use_ort_model_bytes_directly", "session.use_ort_model_bytes_for_initializers",
     ),
     "RunOptions": (
         "memory.enable_memory_arena_shrinkage", "disable_synchronize_execution_providers",

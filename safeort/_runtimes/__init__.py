@@ -14,37 +14,10 @@ from safeort._runtimes.protocol import Backend
 from safeort.errors import DeviceUnavailableError
 
 
-class Runtime(NamedTuple):
-    """Each has a package of its name here, with `load(recipe, target, control)`."""
-
-    vendor: Callable[[], object]  # imports it
-    package: Callable[[], ModuleType]  # by a statement, which the tools that freeze can follow
-    # The module, once imported, whose `Process.forked` says that no model can be loaded any more.
-    watches_forks: str = ""
-
-
-def _onnxruntime() -> ModuleType:
-    from safeort._runtimes import onnxruntime
-
-    return onnxruntime
-
-
-def _openvino() -> ModuleType:
-    from safeort._runtimes import openvino
-
-    return openvino
-
-
-REGISTRY = {
-    "onnxruntime": Runtime(vendors.onnxruntime, _onnxruntime),
-    "openvino": Runtime(vendors.openvino, _openvino, "core"),
-}
-
-
 def require(runtime: str) -> None:
     """Import a runtime, or say why that can't be done."""
     try:
-        REGISTRY[runtime].vendor()
+        vendors.openvino() if runtime == "openvino" else vendors.onnxruntime()
     except ImportError as error:
         if vendors.location(runtime) is None:
             raise DeviceUnavailableError(vendors.INSTALL_HINTS[runtime]) from None
@@ -54,11 +27,14 @@ def require(runtime: str) -> None:
 def load(recipe: Recipe, target: Target, control: Control) -> Backend:
     """Load a model in this process."""
     require(target.runtime)
-    backend: Backend = REGISTRY[target.runtime].package().load(recipe, target, control)
-    return backend
+    if target.runtime == "openvino":
+        from safeort._runtimes.openvino.loading import load as load_there
+    else:
+        from safeort._runtimes.onnxruntime.loading import load as load_there
+    return load_there(recipe, target, control)
 
 
 def lost_to_fork(runtime: str) -> bool:
-    """Whether a load here would wait for threads that stayed in the parent."""
-    module = sys.modules.get(f"{__name__}.{runtime}.{REGISTRY[runtime].watches_forks}")
-    return (process := getattr(module, "Process", None)) is not None and bool(process.forked)
+    """Whether a load here would wait for OpenVINO's threads, which stayed in the parent."""
+    threads = getattr(sys.modules.get(f"{__name__}.openvino.core"), "Threads", None)
+    return runtime == "openvino" and threads is not None and bool(threads.lost)

@@ -38,8 +38,10 @@ def describe(error: BaseException) -> str:
 
 
 def take(error: Exception) -> None:
-    """Drop `error`'s frames, which hold native objects. If it is the caller's own, as from a
-    signal handler or a callback, it is not ours to translate, so raise it."""
+    """Take charge of a runtime's error, by dropping its frames, which hold native objects.
+
+    An error from the caller's own code, such as a signal handler, is raised again untouched.
+    """
     package, step = "safeort", error.__traceback__
     while step is not None:
         package, step = str(step.tb_frame.f_globals.get("__name__")).partition(".")[0], step.tb_next

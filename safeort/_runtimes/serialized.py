@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-import sys
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
+
+import numpy as np
 
 from safeort._base import sync
 from safeort._base.control import Control, locked
-from safeort._model.values import Feed
+from safeort._model.values import Feed, Places, Value
 from safeort._runtimes.protocol import Backend
 from safeort._system import native
 
 T = TypeVar("T")
+
+
+class _Kept:
+    """The native parts of one of onnxruntime's Python objects, which outlive that object."""
+
+    def __init__(self, wrapper: object) -> None:
+        self.parts = list(vars(wrapper).values())
+        # The cycle collector clears weak references to garbage before it has let go of that
+        # garbage. It doesn't track arrays, so this one dies only when the wrapper really has.
+        marker = vars(wrapper)["_safeort_marker"] = np.empty(0)
+        self.marker = weakref.ref(marker)
 
 
 class Device:
@@ -24,33 +37,32 @@ class Device:
     lock = sync.Lock()
     used = False  # this process has loaded a model on an accelerator
     forked = False  # or its parent had, and a driver doesn't survive a fork
-    kept: list[object] = [object()]  # noqa: RUF012 - the first shows what "unused" looks like
+    kept: set[_Kept] = set()  # noqa: RUF012
 
 
-def guard(thing: T) -> T:
-    """Keep a native object until it can be freed in that turn, whichever thread drops it."""
-    Device.kept.append(thing)
-    return thing
+def guard(wrapper: T) -> T:
+    """Have a raw OrtValue or IOBinding freed under `Device.lock`, whichever thread drops it."""
+    Device.kept.add(_Kept(wrapper))
+    return wrapper
 
 
 def exclusively(call: Callable[..., T], *arguments: object) -> T:
     with Device.lock:
-        _free_unused()
+        free_dropped()
         return call(*arguments)
 
 
-def _free_unused() -> None:
-    kept = Device.kept
-    counts = list(map(sys.getrefcount, kept))
-    for index in range(len(counts) - 1, 0, -1):
-        if counts[index] == counts[0]:
-            del kept[index]
+def free_dropped() -> None:
+    """Free the native parts of guarded objects that have gone. The caller holds `Device.lock`."""
+    while dropped := [each for each in Device.kept.copy() if each.marker() is None]:
+        Device.kept.difference_update(dropped)
+        dropped.clear()  # freeing a binding may drop the values that were bound to it
 
 
 def _after_fork() -> None:
     native.leak(Device.kept)
     Device.forked = Device.used
-    Device.lock, Device.kept = sync.Lock(), [object()]
+    Device.lock, Device.kept = sync.Lock(), set()
 
 
 sync.after_fork(_after_fork)
@@ -64,28 +76,25 @@ class Serialized(Backend):
         self.signature = inner.signature
         self.placement = inner.placement
 
-    def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> list[Any]:
-        return list(self._in_turn(self._inner.run, names, feed, control))
+    def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> list[Value]:
+        return self._in_turn(control, self._inner.run, names, feed)
 
-    def run_into(
-        self, outputs: dict[str, Any], feed: Feed, control: Control | None
-    ) -> Sequence[Any]:
-        results: Sequence[Any] = self._in_turn(self._inner.run_into, outputs, feed, control)
-        return results
+    def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> Sequence[Value]:
+        return self._in_turn(control, self._inner.run_into, outputs, feed)
 
-    def call(self, method: str, arguments: tuple[Any, ...], control: Control | None) -> Any:
-        return self._in_turn(self._inner.call, method, arguments, control)
+    def call(self, method: str, arguments: tuple[object, ...], control: Control | None) -> object:
+        return self._in_turn(control, self._inner.call, method, arguments)
 
-    def _in_turn(self, method: Any, first: object, second: object, control: Control | None) -> Any:
+    def _in_turn(self, control: Control | None, method: Callable[..., T], *arguments: object) -> T:
         def check() -> None:
             self._closing.check()
             if control is not None:
                 control.check()
 
-        def in_turn() -> Any:
-            if self._lock is Device.lock:
-                _free_unused()
-            return method(first, second, control)
+        def in_turn() -> T:
+            if Device.kept and self._lock is Device.lock:
+                free_dropped()
+            return method(*arguments, control)
 
         return locked(self._lock, check, in_turn)
 
@@ -97,8 +106,6 @@ class Serialized(Backend):
         if wait:
             with self._lock:
                 self._inner.close(True)
-                if self._lock is Device.lock:
-                    _free_unused()
         else:
             sync.soon("free", self.close, True)
 

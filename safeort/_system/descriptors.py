@@ -12,6 +12,7 @@ import functools
 import importlib
 import itertools
 import mmap
+import operator
 import os
 import sys
 from collections.abc import Callable
@@ -99,13 +100,13 @@ else:
         return int(got)
 
     class _Unmapper:
-        _unmap: Callable[[], object] = int  # if an interrupt comes first
+        _unmap: Callable[[], object] = int  # does nothing, if an interrupt cuts __init__ short
 
         def __init__(self, address: int, size: int) -> None:
             self._unmap = functools.partial(_functions()[1], address, size)
 
-        def __del__(self) -> None:
-            self._unmap()
+        # Python swallows an interrupt that lands in a finalizer, so this one runs only C.
+        __del__ = property(operator.attrgetter("_unmap"))
 
     def map_file(file: Descriptor, size: int, *, shared: bool) -> memoryview:
         """A writable view of a file's start. Unless it is `shared`, writes stay in this process.

@@ -1,5 +1,1 @@
 """ONNX Runtime, 1.24 and later."""
-
-from safeort._runtimes.onnxruntime.loading import load
-
-__all__ = ["load"]

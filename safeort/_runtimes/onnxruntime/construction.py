@@ -15,7 +15,7 @@ from safeort._model.recipe import Plan, Providers, Recipe, Target
 from safeort._model.settings import Settings
 from safeort._runtimes.failures import describe
 from safeort._runtimes.onnxruntime import model_source, native_options
-from safeort._runtimes.onnxruntime.model_source import Shown
+from safeort._runtimes.onnxruntime.model_source import Source
 from safeort.errors import DeviceUnavailableError, ModelLoadError, SafeOrtError
 
 
@@ -31,27 +31,28 @@ def construct(
     snapshot, plan = recipe
     settings = model_source.prepare(plan, settings)
     compiling = model_source.compiles(settings, chosen)
-    shown = model_source.from_memory(snapshot, settings, compiling)
+    source = model_source.from_memory(snapshot, settings, compiling)
     with ExitStack() as life:
         try:
-            if shown is not None:
+            if source is not None:
                 try:
-                    session = _create(shown, plan, chosen, control, life)
-                    if shown.lent is not None:
-                        blob.evict(shown.lent)  # the runtime has its own copy now
+                    session = _create(source, plan, chosen, control, life)
+                    if source.lent is not None:
+                        blob.evict(source.lent)  # the runtime has its own copy now
                     return session, life.pop_all()
                 except Exception as error:
-                    # The short cut may be to blame, and its messages aren't raw's. But a device
-                    # must not be asked twice, and the caller's own exceptions are not ours.
+                    # Loading from memory may be what failed, and its messages differ from those
+                    # for a path, so try again from files. Not on an accelerator, where a second
+                    # load is costly, nor for an exception that onnxruntime didn't raise.
                     control.check()
                     theirs = type(error).__module__.startswith("onnxruntime")
-                    alike = isinstance(shown.source, str) == (snapshot.path is not None)
+                    alike = isinstance(source.model, str) == (snapshot.path is not None)
                     if accelerated or not theirs or (alike and not snapshot.files):
                         raise
             with ExitStack() as load:
-                shown = model_source.as_given(snapshot, settings, compiling, load, life)
-                session = _create(shown, plan, chosen, control, life)
-            if shown.in_place and snapshot.changed():
+                source = model_source.as_given(snapshot, settings, compiling, load, life)
+                session = _create(source, plan, chosen, control, life)
+            if source.in_place and snapshot.changed():
                 del session
                 snapshot.check_sources()
             return session, life.pop_all()
@@ -59,36 +60,38 @@ def construct(
             raise
         except Exception as error:
             control.check()
-            raise _load_failure(error, snapshot, shown, target, accelerated) from error
+            raise _load_failure(error, snapshot, source, target, accelerated) from error
 
 
-def _create(shown: Shown, plan: Plan, chosen: Providers, control: Control, life: ExitStack) -> Any:
+def _create(
+    source: Source, plan: Plan, chosen: Providers, control: Control, life: ExitStack
+) -> Any:
     keywords: dict[str, Any] = {"enable_fallback": 0}  # its own fallback prints, and takes no lock
     if plan.disabled_optimizers:
         keywords["disabled_optimizers"] = set(plan.disabled_optimizers)
     if plan.read_config_from_model is not None:
         keywords["read_config_from_model"] = int(plan.read_config_from_model)
     session_class = vendors.onnxruntime_wrappers().InferenceSession
-    source, settings, providers = shown.source, shown.settings, list(chosen) or None
+    model, settings, providers = source.model, source.settings, list(chosen) or None
     if settings.raw is not None:
         with native_options.borrowed(settings, plan.options) as native:
-            session = session_class(source, native, providers, **keywords)
+            session = session_class(model, native, providers, **keywords)
     else:
         keep: list[Any] = []
         life.callback(keep.clear)
         native = native_options.session_options(settings, keep)
         session = control.guard(
             lambda: native.set_load_cancellation_flag(True),
-            lambda: session_class(source, native, providers, **keywords),
+            lambda: session_class(model, native, providers, **keywords),
         )
     session._model_bytes = None  # kept for a fallback that we never use
     return session
 
 
 def _load_failure(
-    error: Exception, snapshot: Snapshot, shown: Shown | None, target: Target, accelerated: bool
+    error: Exception, snapshot: Snapshot, source: Source | None, target: Target, accelerated: bool
 ) -> SafeOrtError:
-    message = _in_the_callers_terms(describe(error), snapshot, shown)
+    message = _in_the_callers_terms(describe(error), snapshot, source)
     # Providers throw as they are created, before the model is looked at; the rest is a Status.
     if accelerated and isinstance(error, RuntimeError | ValueError):
         return translate(DeviceUnavailableError, message, error)
@@ -101,14 +104,14 @@ def _load_failure(
     return translate(ModelLoadError, message, error, *set(raw) - {type(error).__name__})
 
 
-def _in_the_callers_terms(message: str, snapshot: Snapshot, shown: Shown | None) -> str:
-    if shown is None:
+def _in_the_callers_terms(message: str, snapshot: Snapshot, source: Source | None) -> str:
+    if source is None:
         return message
-    if isinstance(shown.source, str):
+    if isinstance(source.model, str):
         if snapshot.path is None:
-            return message.replace(f"Load model from {shown.source} failed:", "")
-        message = message.replace(shown.source, snapshot.path)
-    if shown.folder is not None:
+            return message.replace(f"Load model from {source.model} failed:", "")
+        message = message.replace(source.model, snapshot.path)
+    if source.folder is not None:
         real = os.path.dirname(snapshot.origin) if snapshot.origin else snapshot.places.weights
-        message = message.replace(shown.folder, real or os.curdir)
+        message = message.replace(source.folder, real or os.curdir)
     return message

@@ -24,8 +24,10 @@ _GIVE_WEIGHTS = (_IN_MEMORY, "add_external_initializers", "add_initializer")
 _OUTPUT = ("optimized_model_filepath", "profile_file_prefix")
 
 
-class Shown(NamedTuple):
-    source: str | bytes
+class Source(NamedTuple):
+    """What onnxruntime is given to load."""
+
+    model: str | bytes
     settings: Settings
     in_place: bool = False  # the runtime reads the caller's own files
     folder: str | None = None  # where the files were staged
@@ -51,7 +53,7 @@ def compiles(settings: Settings, chosen: Providers) -> bool:
     return any(traits(name).caches_by_path for name, _ in named) or settings.may_pick_any_provider()
 
 
-def from_memory(snapshot: Snapshot, settings: Settings, compiling: bool) -> Shown | None:
+def from_memory(snapshot: Snapshot, settings: Settings, compiling: bool) -> Source | None:
     """The cheap way, which writes no file. None if the runtime could tell the difference."""
     if not snapshot.copied or compiling or settings.entries.get(WRITE_CONTEXT) == "1":
         return None
@@ -59,7 +61,7 @@ def from_memory(snapshot: Snapshot, settings: Settings, compiling: bool) -> Show
         plain = settings.raw is None and not any("ort_model" in key for key in settings.entries)
         return _from_bytes(snapshot.model.read(), settings) if plain else None
     if not snapshot.files and not snapshot.nested:
-        return Shown(snapshot.model.path() or snapshot.model.read(), settings)
+        return Source(snapshot.model.path() or snapshot.model.read(), settings)
     if _options_are_fixed(settings):
         return None if snapshot.path else _inlined(snapshot, settings)
     if (
@@ -72,12 +74,12 @@ def from_memory(snapshot: Snapshot, settings: Settings, compiling: bool) -> Show
     weights = snapshot.weights.view()
     parts = [weights[start : start + size] for start, size in snapshot.files.values()]
     calls = (*settings.calls, (_IN_MEMORY, (list(snapshot.files), parts)))
-    return Shown(snapshot.model.read(), settings._replace(calls=calls), lent=weights)
+    return Source(snapshot.model.read(), settings._replace(calls=calls), lent=weights)
 
 
 def as_given(
     snapshot: Snapshot, settings: Settings, compiling: bool, load: ExitStack, life: ExitStack
-) -> Shown:
+) -> Source:
     """A path for a path, bytes for bytes, and the other files on disk under their real names.
 
     Those files last as long as `load`, or as `life` where the session may still need them.
@@ -104,8 +106,8 @@ def as_given(
         intact = snapshot.stamps and not snapshot.changed()
         # onnxruntime 1.24 fails on some subgraphs that have their weights inside.
         risky = compiling or writing or (snapshot.nested and intact)
-        if not risky and (shown := _inlined(snapshot, settings)):
-            return shown
+        if not risky and (inlined := _inlined(snapshot, settings)):
+            return inlined
         if not intact:
             raise
         return _in_place(snapshot, settings)
@@ -120,7 +122,7 @@ def as_given(
     if snapshot.files and entries.get(CONTEXT_PATH) and not writing:
         entries[CONTEXT_PATH] = os.path.join(stage.folder, os.path.basename(entries[CONTEXT_PATH]))
     settings = settings._replace(entries=entries)
-    return Shown(path or snapshot.model.read(), settings, folder=stage.folder)
+    return Source(path or snapshot.model.read(), settings, folder=stage.folder)
 
 
 def _options_are_fixed(settings: Settings) -> bool:
@@ -128,21 +130,21 @@ def _options_are_fixed(settings: Settings) -> bool:
     return settings.raw is not None or names.takes_options_from_models()
 
 
-def _from_bytes(model: bytes, settings: Settings) -> Shown:
+def _from_bytes(model: bytes, settings: Settings) -> Source:
     off = {key: "0" for key in _KEEP_BYTES if key in settings.entries}
-    return Shown(model, settings._replace(entries=settings.entries | off))
+    return Source(model, settings._replace(entries=settings.entries | off))
 
 
-def _inlined(snapshot: Snapshot, settings: Settings) -> Shown | None:
+def _inlined(snapshot: Snapshot, settings: Settings) -> Source | None:
     if not snapshot.files or settings.values.get("optimized_model_filepath"):
         return None
     whole = snapshot.inlined()
-    return Shown(whole, settings) if whole else None
+    return Source(whole, settings) if whole else None
 
 
-def _in_place(snapshot: Snapshot, settings: Settings) -> Shown:
+def _in_place(snapshot: Snapshot, settings: Settings) -> Source:
     if path := staging.in_place(snapshot):
-        return Shown(path, settings, in_place=True)
+        return Source(path, settings, in_place=True)
     folder = snapshot.places.weights
     given = settings.entries.get(WEIGHTS_FOLDER, "")
     if folder and folder != sources.absolute(given):

@@ -24,9 +24,9 @@ _FRESH = OnDevice, Packed
 class NativeBinding:
     """One caller uses it at a time. Its results may be fetched, and it closed, from any thread.
 
-    `keep` is given each value that a run leaves on a device. `native` says that the objects under
-    onnxruntime's Python layer are as we know them. The `irregular` outputs get new memory for
-    each run, since their shapes may change.
+    `keep` is given the raw binding, and each value that a run leaves on a device. `native` says
+    that the objects under onnxruntime's Python layer are as we know them. The `irregular` outputs
+    get new memory for each run, since their shapes may change.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class NativeBinding:
         copy_limit: float,
         keep: Any,
     ) -> None:
-        self._binding = session.io_binding()
+        self._binding = keep(session.io_binding())
         # On the CPU that layer checks nothing, and costs more than a small run.
         self._native = native and on_cpu and hasattr(self._binding, "_iobinding")
         self._session = session._sess if self._native else session

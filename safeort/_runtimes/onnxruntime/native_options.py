@@ -21,6 +21,8 @@ from safeort._runtimes.onnxruntime import providers
 
 
 class _Raw:
+    """Guards changes to what callers share: their raw options, and their adapters."""
+
     lock = sync.Lock()
 
 

@@ -17,7 +17,7 @@ class _State:
     def __init__(self) -> None:
         self.applied = ProcessSettings()
         self.libraries: dict[str, list[str]] = {}  # by path: the providers that each one added
-        self.names: list[str] = []  # onnxruntime never frees one for another library
+        self.names: list[str] = []  # those registered so far: onnxruntime takes each only once
         self.new_locks()
 
     def new_locks(self) -> None:

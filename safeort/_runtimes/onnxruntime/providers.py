@@ -28,7 +28,7 @@ def choose(target: Target) -> tuple[Providers, Calls]:
         return _winml(target.providers[0][1])
     entries = [_resolve(*target.providers[0])]
     for name, options in target.providers[1:]:
-        with contextlib.suppress(DeviceUnavailableError):  # vetting has warned of it
+        with contextlib.suppress(DeviceUnavailableError):  # the caller was warned before the load
             entries.append(_resolve(name, options))
     # Names leave the caller's raw options as they are, so they are used wherever they will do.
     if all(device is None for _, _, device in entries):

@@ -190,7 +190,7 @@ class OnnxRuntimeBackend(Backend):
         return self._bindings.of(control.companion, self._new_binding)
 
     def _new_binding(self) -> NativeBinding:
-        binding = NativeBinding(
+        return NativeBinding(
             self._session,
             on_cpu=self._on_cpu,
             native=self._run != self._session.run,
@@ -199,7 +199,6 @@ class OnnxRuntimeBackend(Backend):
             copy_limit=self._copy_limit,
             keep=self._guard,
         )
-        return self._guard(binding)
 
     def _guard(self, native: T) -> T:
         return native if self.placement.concurrent else serialized.guard(native)
@@ -309,6 +308,8 @@ class OnnxRuntimeBackend(Backend):
             binding.close()
         self._bindings.clear()
         self._run = self._session = None
+        if not self.placement.concurrent:
+            serialized.free_dropped()  # the bindings hold the session, which must go before `_keep`
         self._keep.close()
         native.trim_heap()
 

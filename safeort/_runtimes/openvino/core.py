@@ -11,13 +11,15 @@ from safeort._base import sync, vendors
 from safeort._system import native
 
 
-class Process:
+class Threads:
+    """What this process knows of OpenVINO's threads, which a fork leaves behind."""
+
     lock = sync.Lock()
-    warm = False
-    used = False  # this process, or one that it was forked from, has started OpenVINO's threads
-    loading: dict[object, None] = {}  # noqa: RUF012
-    forked = False  # those threads are gone, so compiling or destroying anything can hang
-    wedged = False  # they were at work during the fork, so running can hang too
+    warm = False  # `warm_up` has run
+    started = False  # this process, or one that it was forked from, has started OpenVINO's threads
+    loading: dict[object, None] = {}  # noqa: RUF012 - a token for each load in progress
+    lost = False  # those threads are gone, so compiling or destroying anything can hang
+    lost_at_work = False  # they were at work during the fork, so running can hang too
 
 
 def raw_core() -> Any:
@@ -37,8 +39,8 @@ _current: weakref.ref[Lease] | None = None
 
 def lease() -> Lease:
     global _current
-    with Process.lock:
-        Process.used = True
+    with Threads.lock:
+        Threads.started = True
         warm_up()
         held = _current() if _current else None
         if held is None:
@@ -54,21 +56,21 @@ def warm_up() -> None:
     together deadlock the whole interpreter.
     """
     ov = vendors.openvino()
-    with Process.lock:
-        if not Process.warm:
+    with Threads.lock:
+        if not Threads.warm:
             ov.Tensor(np.zeros(1, np.float32), shared_memory=True).data.copy()
             ov.Tensor(np.array(["text"])).str_data.copy()
             ov.Type(np.float32).to_dtype()
-            Process.warm = True
+            Threads.warm = True
 
 
 def _after_fork() -> None:
-    Process.lock = sync.Lock()
-    Process.forked = Process.used
-    Process.wedged |= bool(Process.loading)
+    Threads.lock = sync.Lock()
+    Threads.lost = Threads.started
+    Threads.lost_at_work |= bool(Threads.loading)
     if _current is not None and (held := _current()) is not None:
         native.leak(held)
-    elif Process.used:  # with no Core to stop it, TBB tries to join its lost threads at exit
+    elif Threads.started:  # with no Core to stop it, TBB tries to join its lost threads at exit
         native.skip_static_destructors()
 
 

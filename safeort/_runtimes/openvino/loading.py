@@ -41,18 +41,18 @@ def load(recipe: Recipe, target: Target, control: Control) -> Backend:
     _refuse_unsupported(snapshot, plan.options)
     token = object()
     try:
-        core.Process.loading[token] = None
+        core.Threads.loading[token] = None
         backend = _load(recipe, target, control)
     except SafeOrtError:
         raise
     except (RuntimeError, MemoryError, OSError, ValueError) as error:
-        error.__traceback__ = None  # it holds the Core
+        error.__traceback__ = None  # its frames would keep the Core and its threads alive
         message, raw = snapshot.explain(target.name, describe(error))
         if snapshot.path is None and "from unsupported opset" in str(error):
             message += _PYTHON_ADVICE
         raise translate(ModelLoadError, message, error, *raw or ["Fail"]) from error
     finally:
-        core.Process.loading.pop(token, None)
+        core.Threads.loading.pop(token, None)
     # A stateful model's state lives in its one request.
     return Serialized(backend, sync.Lock()) if backend.placement.stateful else backend
 

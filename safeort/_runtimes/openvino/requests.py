@@ -10,7 +10,7 @@ from safeort._base import sync, vendors
 from safeort._base.control import Control, locked
 from safeort._runtimes import failures
 from safeort._runtimes.companions import Companions
-from safeort._runtimes.openvino.core import Process
+from safeort._runtimes.openvino.core import Threads
 from safeort._system import native
 
 Read = Callable[[Any], list[Any]]
@@ -33,7 +33,7 @@ class Requests:
     ) -> None:
         self.closing = Control()
         self._owned: Companions[Any] = Companions()
-        self._spoiled = False
+        self._stopped_halfway = False
         self._adopt(compile_model())
         stateful = self.stateful = bool(self._all[0].query_state())
         if dynamic is None:  # only its ports can tell
@@ -41,7 +41,7 @@ class Requests:
             dynamic = any(port.get_partial_shape().is_dynamic for port in ports)
         fragile, ov = on_cpu and dynamic, vendors.openvino()
         strings = any(port.get_element_type() == ov.Type.string for port in self.compiled.outputs)
-        self._infer = _fastest_infer(ov, share_outputs=not strings)  # sharing those warns
+        self._infer = _fastest_infer(ov, share_outputs=not strings)  # OpenVINO warns if they are
         ranks = [port.get_partial_shape().rank for port in self.compiled.inputs]
         self.scalar_inputs = [i for i, r in enumerate(ranks) if r.is_static and not r.get_length()]
         one_stream = self.compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS") == 1
@@ -90,12 +90,12 @@ class Requests:
         control: Control | None,
         explain: Callable[[], None],
     ) -> list[Any]:
-        if self._spoiled and self._recompile is not None:
+        if self._stopped_halfway and self._recompile is not None:
             began = time.perf_counter()
             self._adopt(self._recompile())
-            self._spoiled = False
+            self._stopped_halfway = False
             if control is not None and control.deadline is not None:
-                # Or else one timeout would cause the next.
+                # Recompiling is not this run's time. If it were, each timeout would cause another.
                 control.deadline += time.perf_counter() - began
         idle, request = self._idle, self._own(control)
         if request is not None or self.stateful:  # the caller of a stateful model holds the lock
@@ -117,7 +117,7 @@ class Requests:
         except RuntimeError as error:
             failures.take(error)
             explain()
-            self._spoiled = True
+            self._stopped_halfway = True
             raise
         finally:
             idle.append(request)
@@ -134,9 +134,9 @@ class Requests:
 
     def after_fork(self) -> None:
         native.leak(self.compiled, self._all, self._owned.all(), self._recompile)
-        if self._recompile is not None:  # which would hang here
+        if self._recompile is not None:  # compiling would wait for the threads that are gone
             self._recompile, self._turn, self._cancellable = None, None, False
-        Process.wedged |= self._spoiled
+        Threads.lost_at_work |= self._stopped_halfway
 
 
 def _fastest_infer(ov: Any, *, share_outputs: bool) -> Any:

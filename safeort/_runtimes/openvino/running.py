@@ -24,7 +24,7 @@ from safeort._model.values import Feed, Packed, Pointer
 from safeort._runtimes import failures, locality
 from safeort._runtimes.feeds import Feeds, check_shape
 from safeort._runtimes.openvino import methods, tensors
-from safeort._runtimes.openvino.core import Process
+from safeort._runtimes.openvino.core import Threads
 from safeort._runtimes.openvino.requests import Requests
 from safeort._runtimes.protocol import Backend
 from safeort._system import native
@@ -75,7 +75,7 @@ class OpenVinoBackend(Backend):
     def _run(
         self, names: list[str], places: dict[str, Any] | None, feed: Feed, control: Control | None
     ) -> list[Any]:
-        if Process.wedged:
+        if Threads.lost_at_work:
             raise UnsupportedError(
                 "This process was forked while OpenVINO was at work, so a run here could hang. "
                 "Make the session with isolated=True, which survives any fork."
@@ -167,8 +167,8 @@ class OpenVinoBackend(Backend):
     def after_fork(self, busy: bool) -> bool:
         native.leak(self._keep)
         self._requests.after_fork()
-        Process.wedged |= busy
-        return not self._requests.threaded  # or else a run needs none of the lost threads
+        Threads.lost_at_work |= busy
+        return not self._requests.threaded  # a run on the caller's thread needs no other
 
 
 def _as_scalar(name: str, value: Any) -> Any:
