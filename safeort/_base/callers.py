@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 import warnings
 from types import FrameType
-from typing import Any
 
-_shown: dict[Any, Any] = {}  # as a module's `__warningregistry__`
+_shown: dict[str | tuple[str, type[Warning], int], int] = {}  # as a module's `__warningregistry__`
 
 
 def _ours(frame: FrameType) -> bool:

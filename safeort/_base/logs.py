@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 
-def log(level: str, message: str, **keywords: Any) -> None:
+def log(level: str, message: str, **keywords: object) -> None:
     logging = sys.modules.get("logging")  # if nobody has imported it, nobody is listening
     if logging is not None and hasattr(logging, "NullHandler"):
         logger = logging.getLogger("safeort")

@@ -6,13 +6,15 @@ import argparse
 import contextlib
 import json
 from collections.abc import Callable
-from typing import Any
 
 from safeort._api.onnxruntime.session import InferenceSession
 from safeort._base import vendors
 from safeort._cli import common, timing
 from safeort._cli.progress import Progress
 from safeort._devices import names
+from safeort._model.values import (
+    Array,
+)
 from safeort.errors import SafeOrtError
 
 _VERSION = 1  # of the JSON
@@ -34,7 +36,7 @@ class _Contenders:
     def __init__(self, options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         self._options, self._stack = options, stack
         self.progress = Progress()
-        self.feed: dict[str, Any] | None = None
+        self.feed: dict[str, Array] | None = None
         self.calls: dict[tuple[str, str], Call] = {}
         self.skipped: dict[str, SafeOrtError] = {}
         stack.callback(self.progress.wipe)
@@ -119,7 +121,7 @@ def _report(
     }
 
 
-def _raw(path: str, like: InferenceSession, feed: dict[str, Any]) -> Call | None:
+def _raw(path: str, like: InferenceSession, feed: dict[str, Array]) -> Call | None:
     """The vendor's own call, on the device that `like` is on and at the same precision.
 
     None if onnxruntime can't reach that device by its provider's name.

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from safeort._base import arguments
 from safeort._devices import names
 from safeort._model.signature import DTYPES, NodeArg, element_of
+from safeort._model.values import (
+    Array,
+)
 
 _PREFERENCE = "where to run, in order of preference, such as dml,cpu"
 
@@ -88,7 +90,7 @@ def add_model(parser: argparse.ArgumentParser, devices: str = _PREFERENCE) -> No
         parser.add_argument(flag, type=kind, action="append", metavar=f"NAME={value}", help=purpose)
 
 
-def make_feed(inputs: Sequence[NodeArg], options: argparse.Namespace) -> dict[str, Any]:
+def make_feed(inputs: Sequence[NodeArg], options: argparse.Namespace) -> dict[str, Array]:
     files, shapes = dict(options.input or ()), dict(options.shape or ())
     known = [each.name for each in inputs]
     for name in files | shapes:
@@ -124,7 +126,7 @@ def _smallest(port: NodeArg) -> list[int]:
     return [size if isinstance(size, int) else 1 for size in port.shape]
 
 
-def _read(path: str) -> Any:
+def _read(path: str) -> Array:
     try:
         with open(path, "rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -134,7 +136,7 @@ def _read(path: str) -> Any:
         raise UsageError(f'"{path}" is not a plain array from numpy.save: {error}') from None
 
 
-def _generate(port: NodeArg, given: list[int] | None) -> Any:
+def _generate(port: NodeArg, given: list[int] | None) -> Array:
     dtype = DTYPES.get(element_of(port.type) or "")
     if dtype is None:
         raise UsageError(f"The input {port.name!r} is a {port.type}, which only Python can feed.")

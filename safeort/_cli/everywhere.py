@@ -36,7 +36,7 @@ def install(settings: dict[str, Any], pool_class: type[WorkerPool] = WorkerPool)
     installing.install(**keywords)
     prefix = _PREFIX.format(list(map(str, sys.path)), __name__, json.dumps(settings))
 
-    def covered(command: Sequence[Any], module: str) -> list[Any]:
+    def covered(command: Sequence[str], module: str) -> list[str]:
         mark = f"from multiprocessing.{module} import "
         return [
             prefix + word if isinstance(word, str) and mark in word else word for word in command

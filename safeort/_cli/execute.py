@@ -138,7 +138,7 @@ def _blame_the_name(name: str) -> None:
         raise common.UsageError(f"The initializer {name} is not a function.")
 
 
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
+def _settings(options: argparse.Namespace) -> dict[str, object]:
     names = ("device", "timeout", "workers", "retries")
     settings = {name: value for name in names if (value := getattr(options, name)) is not None}
     settings["openvino"] = options.openvino

@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import time
 import zipfile
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safeort._api.onnxruntime.session import InferenceSession
 from safeort._cli import common
@@ -52,7 +53,7 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _arrays(name: str, value: Any) -> dict[str, Any]:
+def _arrays(name: str, value: object) -> dict[str, ArrayLike]:
     """`value` as arrays that load without pickle: a sequence's items and a map's halves apart."""
     if isinstance(value, list):
         parts = [_arrays(f"{name}.{index}", item) for index, item in enumerate(value)]
@@ -61,10 +62,11 @@ def _arrays(name: str, value: Any) -> dict[str, Any]:
         return {f"{name}.keys": list(value), f"{name}.values": list(value.values())}
     if value is None:
         return {}
-    return {name: value.astype(str) if value.dtype.hasobject else value}
+    array = np.asarray(value)
+    return {name: array.astype(str) if array.dtype.hasobject else array}
 
 
-def _save(path: str, results: dict[str, Any]) -> None:
+def _save(path: str, results: Mapping[str, object]) -> None:
     try:  # not numpy.savez, which renames the file and takes the names as keywords
         with zipfile.ZipFile(path, "w") as archive:
             for output, value in results.items():

@@ -10,7 +10,6 @@ import contextlib
 import os
 import re
 import signal
-from typing import Any
 
 from safeort._base import sync
 from safeort._base.unpatched import time
@@ -37,7 +36,7 @@ class Collector:
         with contextlib.suppress(OSError):
             self.file = Descriptor(_nameless_file())
             os.write(self.file.fileno(), bytes(8))  # for RELAY
-        self.config: dict[str, Any] = {"file": _INHERITED_AS if self.file else None}
+        self.config: dict[str, int | None] = {"file": _INHERITED_AS if self.file else None}
 
     def attach(self, pid: int) -> None:
         self._pid = pid

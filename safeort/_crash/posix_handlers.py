@@ -18,7 +18,6 @@ import mmap
 import os
 import signal
 import struct
-from typing import Any
 
 from safeort._crash.frames import MAX_FRAMES
 from safeort._crash.machine_code import (
@@ -44,7 +43,7 @@ _STACK_SIZE = 1 << 18
 _thread_state = _thread._local()
 
 
-def install(config: dict[str, Any]) -> None:
+def install(config: dict[str, int | None]) -> None:
     """Call this first on the main thread. Later, any thread can take the signals back with it."""
     faulthandler.enable(2)
     # A C library without `backtrace`, an unknown processor, or a ban on executable memory.

@@ -11,13 +11,12 @@ import contextlib
 import ctypes
 import itertools
 import os
-from typing import Any
 
 from safeort._base import sync
 from safeort._crash import dumps
 from safeort._crash.frames import Evidence, summarise
 from safeort._crash.windows_debugging import Debuggee
-from safeort._crash.windows_handlers import Line
+from safeort._crash.windows_handlers import Config, Line
 from safeort._system.descriptors import Descriptor
 
 _PATIENCE = 5  # seconds that the caller waits for the debugging library
@@ -41,7 +40,7 @@ class Collector:
         with contextlib.suppress(OSError):
             self._line = Line(name)
         seconds = 60 if dump_dir else 10  # for which a worker that has faulted waits for us
-        self.config: dict[str, Any] = {"name": name if self._line else None, "seconds": seconds}
+        self.config: Config = {"name": name if self._line else None, "seconds": seconds}
 
     def attach(self, pid: int) -> None:
         try:

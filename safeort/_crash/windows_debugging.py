@@ -13,9 +13,9 @@ import functools
 import msvcrt
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import c_uint64, c_void_p
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from safeort._base import sync
 from safeort._crash.frames import MAX_FRAMES, Frame
@@ -69,7 +69,7 @@ class _Context:
 
 
 @functools.cache
-def _dbghelp() -> Any:
+def _dbghelp() -> ctypes.WinDLL:
     library = ctypes.WinDLL("dbghelp", use_last_error=True, winmode=0x800)  # from System32
     library.SymGetModuleBase64.restype = c_uint64
     library.SymFunctionTableAccess64.restype = ctypes.POINTER(ctypes.c_uint32)
@@ -92,7 +92,7 @@ class Debuggee:
         self.handle = _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)
         self._process = c_void_p(self.handle)
 
-    def __del__(self, close: Any = _winapi.CloseHandle) -> None:
+    def __del__(self, close: Callable[[int], None] = _winapi.CloseHandle) -> None:
         if self.handle:
             close(self.handle)
 

@@ -13,8 +13,9 @@ import faulthandler
 import functools
 import mmap
 import signal
+from collections.abc import Callable
 from ctypes import c_void_p
-from typing import Any
+from typing import TypedDict
 
 from safeort._base import sync
 from safeort._crash.machine_code import (
@@ -57,12 +58,21 @@ class Line:
         if not (self.faulted and self.examined):
             raise ctypes.WinError(ctypes.get_last_error())
 
-    def __del__(self, close: Any = _kernel32.CloseHandle, handle: Any = c_void_p) -> None:
+    def __del__(
+        self,
+        close: Callable[[c_void_p], object] = _kernel32.CloseHandle,
+        handle: type[c_void_p] = c_void_p,
+    ) -> None:
         for event in filter(None, (self.faulted, self.examined)):
             close(handle(event))
 
 
-def install(config: dict[str, Any]) -> None:
+class Config(TypedDict):
+    name: str | None  # of the `Line` to the host, if there is one
+    seconds: int
+
+
+def install(config: Config) -> None:
     """Call this first on the main thread. Later, any thread can take the faults back with it."""
     faulthandler.enable(2)
     # OSError is an unknown processor, or a ban on executable memory.

@@ -7,11 +7,11 @@ import hashlib
 import json
 import os
 import sys
-from typing import Any
 
 from safeort._base import VERSION, plugin_wheels, vendors
 from safeort._devices import store
 from safeort._model.files.snapshot import Snapshot
+from safeort._model.plain import Json
 from safeort._system import libraries
 from safeort._workers import interpreter
 
@@ -46,7 +46,7 @@ def model(snapshot: Snapshot) -> str:
     return digest.hexdigest()[:32]
 
 
-def current() -> list[Any]:
+def current() -> list[Json]:
     return [VERSION, sys.version, drivers()]
 
 
@@ -63,7 +63,7 @@ def nvidia() -> str:
     return ""
 
 
-def drivers() -> list[Any]:
+def drivers() -> list[Json]:
     """The runtimes, the drivers under them, and the variables that choose among those."""
     variables = {
         key: value
@@ -79,7 +79,7 @@ def drivers() -> list[Any]:
     return [variables, packages, _drivers()]
 
 
-def _file(path: str) -> list[Any]:
+def _file(path: str) -> list[Json]:
     try:
         status = os.stat(path)
     except OSError:
@@ -115,7 +115,7 @@ if sys.platform == "win32":
                     found.append((name, str(winreg.QueryValueEx(k, "DriverVersion")[0])))
         return found
 
-    def _drivers() -> list[Any]:
+    def _drivers() -> list[Json]:
         folders = os.environ.get("PATH", "").split(os.pathsep)
         cuda = [f for f in folders if "cuda" in f.lower() or "cudnn" in f.lower()]
         return [list(sys.getwindowsversion()[:3]), os.environ.get("SESSIONNAME"), _adapters(), cuda]
@@ -126,7 +126,7 @@ else:
         """Only Windows has a list."""
         return ""
 
-    def _drivers() -> list[Any]:
+    def _drivers() -> list[Json]:
         vendors = "/etc/OpenCL/vendors"
         files = ["/etc/ld.so.cache", *(f"{vendors}/{name}" for name in _listing(vendors))]
         for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):

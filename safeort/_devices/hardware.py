@@ -14,8 +14,10 @@ from safeort import _runtimes
 from safeort._base import vendors
 from safeort._base.control import Control
 from safeort._devices import fingerprint
+from safeort._model.plain import Json
 from safeort._model.providers import CPU_PROVIDER, DIRECTML, device_name, short_name, traits
 from safeort._model.recipe import Target, providers_in
+from safeort._runtimes.onnxruntime.native_types import EpDevice
 from safeort.errors import DeviceUnavailableError, SafeOrtError
 
 _NVIDIA = 0x10DE
@@ -32,7 +34,7 @@ class Hardware(NamedTuple):
 _NONE = Hardware("no working device or driver was found")
 
 
-def describe(target: Target) -> list[Any]:
+def describe(target: Target) -> list[Json]:
     """The fields of `Hardware`. What can't be found out stays empty, and never fails a probe."""
     try:
         found = _openvino(target) if target.runtime == "openvino" else _onnxruntime(target)
@@ -93,6 +95,7 @@ def _onnxruntime(target: Target) -> Hardware:
         return Hardware("", _label(offered[0]), "", others if target.name == "cpu" else ())
     numbers = [d.ep_options.get("device_id", str(i)) for i, d in enumerate(offered)]
     others = tuple(device_name(name, {"device_id": number}) for number in numbers)
+    device: EpDevice | None
     if calls and calls[0][0] == "add_provider_for_devices":
         device = providers.find_device(calls[0][1][0][0])
     elif name == DIRECTML:
@@ -108,7 +111,7 @@ def _onnxruntime(target: Target) -> Hardware:
     return Hardware("", _label(device), driver, others if target.name != "winml" else ())
 
 
-def _label(device: Any) -> str:
+def _label(device: EpDevice) -> str:
     return str(device.device.metadata.get("Description") or device.device.vendor)
 
 
@@ -118,7 +121,7 @@ def _direct3d_driver(number: int) -> str:
     else:
         import uuid
 
-        def call(this: Any, slot: int, *arguments: Any) -> int:
+        def call(this: Any, slot: int, *arguments: object) -> int:
             method = ctypes.WINFUNCTYPE(ctypes.c_long)(this[0][slot])
             method.argtypes = [ctypes.c_void_p] * (1 + len(arguments))
             return int(method(this, *arguments))

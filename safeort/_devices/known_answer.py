@@ -6,7 +6,7 @@ which on CUDA needs cuDNN, a library that the user's model may well do without.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -78,13 +78,14 @@ def recipe(entries: dict[str, str]) -> Recipe:
     return Recipe.capture(model(), Plan(Settings({}, entries)))
 
 
-def mistake(results: list[Any]) -> str | None:
+def mistake(results: Sequence[object]) -> str | None:
     """What is wrong with a device's results, if anything."""
-    if len(results) != 1 or getattr(results[0], "shape", None) != ANSWER.shape:
+    result = results[0] if len(results) == 1 else None
+    if not isinstance(result, np.ndarray) or result.shape != ANSWER.shape:
         return "it returned wrong numbers: a result of the wrong shape"
-    wrong = ~(np.abs(results[0] - ANSWER) <= 0.1)  # which counts NaN as wrong
+    wrong = ~(np.abs(result - ANSWER) <= 0.1)  # which counts NaN as wrong
     if wrong.any():
-        got, right = results[0][wrong][0], ANSWER[wrong][0]
+        got, right = result[wrong][0], ANSWER[wrong][0]
         return (
             f"it returned wrong numbers: {wrong.sum()} of {wrong.size} in a test model, such as "
             f"{got:g} for {right:g}"

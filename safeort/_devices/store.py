@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any
 
 _MAX_FILE = 1 << 20
@@ -31,7 +32,7 @@ def folder() -> str:
     return os.path.join(os.path.expanduser(base), "safeort")
 
 
-def digest(data: Any) -> str:
+def digest(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, default=repr).encode()).hexdigest()[:32]
 
 
@@ -66,7 +67,7 @@ def parse(content: str | bytes, version: int) -> tuple[dict[str, Any], float] | 
     return None
 
 
-def write(path: str, version: int, fields: dict[str, Any]) -> None:
+def write(path: str, version: int, fields: Mapping[str, object]) -> None:
     content = json.dumps({"version": version, "time": time.time(), **fields})
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
     try:

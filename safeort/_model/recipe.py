@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     reloading: bool = False  # these options have loaded once, so they write no files again
     copy_model: bool = True
     name: str | None = None
-    warmup: Mapping[str, Any] | None = None
+    warmup: Mapping[str, object] | None = None
     auto: bool = False  # it is isolated only where an earlier process has died
     pool: PoolSettings = PoolSettings()
     # These three stay in this process.
@@ -174,7 +174,7 @@ def portable(options: Settings, purpose: str) -> Settings:
 _warned: set[str] = set()
 
 
-def normalize_providers(providers: Any, provider_options: Any) -> Providers | None:
+def normalize_providers(providers: object, provider_options: object) -> Providers | None:
     """`providers` and `provider_options`, by onnxruntime's rules and with its error class."""
     if providers is None:
         return None

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, final
 
 import numpy as np
 
@@ -16,6 +16,7 @@ Array = np.ndarray[Any, DType]
 SMALL = 64 << 10  # outputs up to this size are copied, so that they keep no arena alive
 
 
+@final
 class Packed(NamedTuple):
     """A CPU tensor of a type that numpy lacks, such as bfloat16 or int4."""
 
@@ -54,7 +55,7 @@ class DeviceTensor(Protocol):
     def data_ptr(self) -> int: ...
     def is_tensor(self) -> bool: ...
     def numpy(self) -> Array: ...
-    def update_inplace(self, data: Any) -> None: ...
+    def update_inplace(self, data: object) -> None: ...
 
 
 class WorkerTensor(DeviceTensor):
@@ -65,8 +66,8 @@ class WorkerTensor(DeviceTensor):
     extent: Extent
 
 
-# In host memory (an array may lie in memory that workers share), at an address, or on a device.
-Tensor = Array | Packed | Pointer | DeviceTensor
+HostTensor = Array | Packed  # an array may lie in memory that workers share
+Tensor = HostTensor | Pointer | DeviceTensor
 # Sequences and maps are plain lists and dicts. None is an optional value that is absent.
 Value = Tensor | list["Value"] | dict[str | int, float] | None
 # Where an output is to go. With None, the runtime chooses.
@@ -87,7 +88,7 @@ class Adapter:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.native: Any = None
+        self.native: object = None
 
 
 def element_number(element_type: Any) -> int:
@@ -111,7 +112,7 @@ def byte_size(element_type: int, shape: tuple[int, ...]) -> int:
     return (math.prod(shape) * bits + 7) // 8
 
 
-def from_bytes(data: Array, element_type: int, shape: tuple[int, ...]) -> Array | Packed:
+def from_bytes(data: Array, element_type: int, shape: tuple[int, ...]) -> HostTensor:
     """A tensor over the contiguous array `data`, which must be large enough."""
     size = byte_size(element_type, shape)
     if data.nbytes < size or data.dtype.hasobject or ELEMENT_NAMES[element_type] == "string":
@@ -124,14 +125,14 @@ def from_bytes(data: Array, element_type: int, shape: tuple[int, ...]) -> Array 
     return data.reshape(-1).view(np.uint8)[:size].view(dtype).reshape(shape)
 
 
-def bytes_of(tensor: Array | Packed) -> Array:
+def bytes_of(tensor: HostTensor) -> Array:
     """A flat view of a contiguous tensor's bytes."""
     if isinstance(tensor, Packed):
         return bytes_of(tensor.data)[: byte_size(tensor.element_type, tensor.shape)]
     return tensor.reshape(-1).view(np.uint8)
 
 
-def at_address(address: int, element_type: int, shape: tuple[int, ...]) -> Array | Packed:
+def at_address(address: int, element_type: int, shape: tuple[int, ...]) -> HostTensor:
     """A view of CPU memory that somebody else owns."""
     size = byte_size(element_type, shape)
     memory: Any = (ctypes.c_ubyte * size).from_address(address) if size else bytearray()
@@ -141,7 +142,7 @@ def at_address(address: int, element_type: int, shape: tuple[int, ...]) -> Array
 class _View:
     """A raw value's array keeps its native half alive, but not the array that it was made from."""
 
-    def __init__(self, raw: Any) -> None:
+    def __init__(self, raw: DeviceTensor) -> None:
         self.owners = raw, raw.numpy()
         self.__array_interface__ = self.owners[1].__array_interface__
 
@@ -180,7 +181,7 @@ def extent(value: Any) -> Extent | None:
     return value.device_type, value.address, value.address + size
 
 
-def overlap(inputs: Iterable[Any], places: Iterable[Any]) -> bool:
+def overlap(inputs: Iterable[object], places: Iterable[object]) -> bool:
     """Whether a run writes to any of its own inputs."""
     written = list(filter(None, map(extent, places)))
     return any(

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import NamedTuple
 
 from safeort._base import vendors
 from safeort._base.control import Control

@@ -15,7 +15,15 @@ from safeort._base.arguments import listing, suggest
 from safeort._base.raw_errors import also
 from safeort._model import values
 from safeort._model.signature import DTYPES, ELEMENT_NAMES, DType, Port, Signature, element_of
-from safeort._model.values import Array, Holder, Packed, Pointer, WorkerTensor
+from safeort._model.values import (
+    Array,
+    Feed,
+    Holder,
+    Packed,
+    Pointer,
+    Value,
+    WorkerTensor,
+)
 from safeort.errors import InvalidInputError
 
 # Programs match on onnxruntime's messages, so each of ours ends with the one that it stands for.
@@ -38,7 +46,7 @@ class Feeds:
             if (element := element_of(port.type)) in DTYPES and element not in (None, "string")
         }
 
-    def check(self, feed: Any) -> dict[str, Any]:
+    def check(self, feed: Feed) -> dict[str, Any]:
         """`feed` itself if it is already right, else a copy that is. Shapes are not checked."""
         if type(feed) is dict and len(feed) == self._count:
             dtypes = self.dtypes
@@ -52,23 +60,28 @@ class Feeds:
             self._check_input_names(feed)
         return {name: self._converted(name, value) for name, value in feed.items()}
 
-    def _without_unknown_nones(self, feed: Any) -> Any:
+    def _without_unknown_nones(self, feed: Feed) -> Feed:
         """onnxruntime drops a None before it looks at the name."""
         if not hasattr(feed, "items"):
-            return feed
+            raise also(
+                InvalidInputError,
+                f"input_feed must be a dict of arrays by input name ({listing(self._required)}); "
+                f"got {type(feed).__name__}.",
+                "TypeError",
+            )
         return {
             name: value
             for name, value in feed.items()
             if value is not None or name in self._ports or not isinstance(name, str)
         }
 
-    def _converted(self, name: str, value: Any) -> Any:
+    def _converted(self, name: str, value: object) -> Any:
         content = value._safeort_content if isinstance(value, Holder) else value
         if type(content) is ndarray and self.dtypes.get(name) is content.dtype:
             return content
         return _convert(name, self._ports[name].type, value)
 
-    def check_one(self, name: str, value: Any) -> None:
+    def check_one(self, name: str, value: object) -> None:
         try:
             if type(name) is str and name in self._ports:
                 self._converted(name, value)
@@ -78,7 +91,7 @@ class Feeds:
         except InvalidInputError as error:  # which onnxruntime's binding raises as a RuntimeError
             raise also(InvalidInputError, str(error), *{*error._raw, "RuntimeError"}) from None
 
-    def check_output_names(self, names: Any) -> list[str]:
+    def check_output_names(self, names: object) -> list[str]:
         if names is None:
             return self.output_names
         if type(names) is not list and (
@@ -98,36 +111,25 @@ class Feeds:
                 )
         return names or self.output_names
 
-    def check_shapes(self, feed: Mapping[str, Any]) -> None:
+    def check_shapes(self, feed: Feed) -> None:
         """For explaining a failed run: the runtimes check shapes faster than Python can."""
         for name, value in feed.items():
             port = self._ports[name]
             if isinstance(value, ndarray | Packed | Pointer) and port.shape:
                 check_shape(port, value.shape)
 
-    def _check_input_names(self, feed: Any) -> None:
-        if not hasattr(feed, "items"):
-            raise also(
-                InvalidInputError,
-                f"input_feed must be a dict of arrays by input name ({listing(self._required)}); "
-                f"got {type(feed).__name__}.",
-                "TypeError",
-            )
+    def _check_input_names(self, feed: Feed) -> None:
         missing = [name for name in self._required if name not in feed]
+        unknown = [name for name in feed if name not in self._ports][:5]
         problems = [
             f"Invalid input name {name!r}: the model's inputs are {listing(self._ports)}."
             + (suggest(name, missing) or suggest(name, self._ports))
-            for name in feed
-            if name not in self._ports
-        ][:5]
+            for name in unknown
+        ]
         if missing:
-            problems.append(
-                f"Required inputs ({missing}) are missing from input feed ({list(feed)})."
-            )
-        if problems:
-            if missing:
-                raise also(InvalidInputError, " ".join(problems), "ValueError")
-            unknown = [name for name in feed if name not in self._ports][:5]
+            absent = f"Required inputs ({missing}) are missing from input feed ({list(feed)})."
+            raise also(InvalidInputError, " ".join([*problems, absent]), "ValueError")
+        if unknown:
             theirs = "".join(f"{_RAW}Invalid input name: {name}" for name in unknown)
             raise also(InvalidInputError, " ".join(problems) + theirs, "InvalidArgument")
 
@@ -185,11 +187,11 @@ def _convert(name: str, type_name: str, value: Any) -> Any:
     return value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     return value.item() if isinstance(value, np.generic | ndarray) and not value.ndim else value
 
 
-def _tensor(name: str, element: str, value: Any) -> Any:
+def _tensor(name: str, element: str, value: object) -> Value:
     dtype = DTYPES.get(element)
     expected = f"tensor({element})" if dtype is None else f"tensor({element}), numpy's {dtype}"
     if isinstance(value, Packed | Pointer):

@@ -8,12 +8,18 @@ value that is not an array passes through `localize` on its way to a runtime.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 from safeort._base import vendors
 from safeort._base.raw_errors import also, translate
 from safeort._model.providers import DRIVERLESS, NAMED_MEMORY, short_name, traits
-from safeort._model.values import OnDevice, Pointer, WorkerTensor
+from safeort._model.values import (
+    DeviceTensor,
+    OnDevice,
+    Place,
+    Pointer,
+    WorkerTensor,
+)
 from safeort._runtimes import failures, serialized
 from safeort.errors import (
     InferenceError,
@@ -23,6 +29,8 @@ from safeort.errors import (
     UnsupportedError,
 )
 
+T = TypeVar("T")
+
 
 class Reach:
     """The memory that a backend can use. By default that is the host's alone.
@@ -31,7 +39,7 @@ class Reach:
     """
 
     def __init__(
-        self, providers: Iterable[str] = (), owns: Callable[[Any], bool] = lambda _: False
+        self, providers: Iterable[str] = (), owns: Callable[[object], bool] = lambda _: False
     ) -> None:
         names = [short_name(name) for name in providers if name not in DRIVERLESS]
         self._devices = {*names, *(traits(name).memory or name for name in names)}
@@ -42,7 +50,7 @@ class Reach:
         unnamed = bool(self._devices) and device_type not in NAMED_MEMORY
         return device_type == "cpu" or device_type in self._devices or unnamed
 
-    def holds(self, value: Any) -> bool:
+    def holds(self, value: object) -> bool:
         if isinstance(value, Pointer | OnDevice):
             return self.includes(value.device_type)
         if is_on_a_device(value):
@@ -50,7 +58,7 @@ class Reach:
         return not isinstance(value, WorkerTensor)
 
 
-def is_on_a_device(value: Any) -> bool:
+def is_on_a_device(value: Any) -> TypeGuard[DeviceTensor]:
     """Whether it is one of onnxruntime's own tensors, in this process but not in host memory."""
     raw = vendors.is_raw(value, "OrtValue")
     return raw and value.is_tensor() and value.device_name().lower() != "cpu"
@@ -67,7 +75,7 @@ def localize(name: str, value: Any, reach: Reach) -> Any:
     return value.numpy() if isinstance(value, WorkerTensor) else use(value.numpy)
 
 
-def destination(name: str, place: Any, reach: Reach) -> Any:
+def destination(name: str, place: Place, reach: Reach) -> Place:
     """An output's place as it is, or else None: the caller then copies the result to it."""
     if reach.holds(place):
         return place
@@ -76,7 +84,7 @@ def destination(name: str, place: Any, reach: Reach) -> Any:
     return None
 
 
-def use(method: Callable[..., Any], *arguments: object) -> Any:
+def use(method: Callable[..., T], *arguments: object) -> T:
     """Make, read or write a value on a device in this process."""
     if serialized.Device.forked:
         raise StaleHandleError(

@@ -79,7 +79,7 @@ else:
     _FIXED = 0x10  # MAP_FIXED, on Linux and macOS alike
 
     @functools.cache
-    def _functions() -> tuple[Any, Any]:
+    def _functions() -> tuple[Callable[..., int], Callable[[int, int], int]]:
         call, undo = native.libc_function("mmap"), native.libc_function("munmap")
         call.restype = ctypes.c_ssize_t
         call.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
@@ -97,7 +97,7 @@ else:
         )
         if got == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return int(got)
+        return got
 
     class _Unmapper:
         _unmap: Callable[[], object] = int  # does nothing, if an interrupt cuts __init__ short

@@ -13,7 +13,7 @@ import mmap
 import msvcrt
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import wintypes
 from typing import Any
 
@@ -89,7 +89,7 @@ def release_memory(address: int, size: int) -> None:
     """Windows frees shared memory only as a whole."""
 
 
-def unshare_memory(address: int, size: int, token: Any, offset: int) -> None:
+def unshare_memory(address: int, size: int, token: object, offset: int) -> None:
     """Windows has no fork."""
 
 
@@ -100,7 +100,7 @@ class _Handles:
     def __init__(self) -> None:
         self._handles: list[int] = []
         self._reading: Any = None
-        self._writing: Any = None
+        self._writing: _winapi.Overlapped | None = None
 
     def _own(self, handle: int) -> int:
         self._handles.append(handle)
@@ -116,7 +116,7 @@ class _Handles:
             except OSError:
                 continue
 
-    def close(self, close: Any = _winapi.CloseHandle) -> None:
+    def close(self, close: Callable[[int], None] = _winapi.CloseHandle) -> None:
         self._cancel()
         while self._handles:
             try:
@@ -263,7 +263,7 @@ class Child(_Handles):
             _kernel32.SetInformationJobObject(job, 9, ctypes.byref(limits), ctypes.sizeof(limits))
             _kernel32.AssignProcessToJobObject(job, wintypes.HANDLE(self._handle))
 
-    def finished(self, operation: Any, timeout: float) -> bool:
+    def finished(self, operation: _winapi.Overlapped, timeout: float) -> bool:
         """Wait for a read or a write. Raises EOFError if the worker goes first."""
         handles = [operation.event, self._handle]  # the first wins, so last words are still read
         woken = _winapi.WaitForMultipleObjects(handles, False, int(timeout * 1000 + 0.999))
@@ -318,7 +318,7 @@ def exit_reason(code: int | None) -> str:
     return _STATUSES.get(code, f"exit code {code:#010x}" if code > 0xFFFF else f"exit code {code}")
 
 
-def _query(pid: int, function: Any, *arguments: Any) -> None:
+def _query(pid: int, function: Callable[..., object], *arguments: object) -> None:
     with contextlib.suppress(OSError):
         handle = _winapi.OpenProcess(_PROCESS_QUERY_LIMITED_INFORMATION, False, pid)
         function(wintypes.HANDLE(handle), *arguments)

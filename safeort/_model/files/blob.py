@@ -9,7 +9,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import IO, Any
+from typing import IO
 
 from safeort._system import native
 from safeort._system.descriptors import Descriptor, map_file
@@ -104,7 +104,7 @@ class Blob:
         path = f"/proc/self/fd/{file.fileno()}"
         return path if os.access(path, os.R_OK) else None
 
-    def __reduce__(self) -> tuple[Callable[..., Blob], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., Blob], tuple[object, ...]]:
         """For a worker, while this blob lives. What is stored for later goes through `read`."""
         file = self.file()
         if sys.platform == "win32" and file:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO
 
 from safeort._model.operators import BUILT_IN, Operators
 from safeort._model.signature import ELEMENT_NAMES, Dimension, Port, Signature
@@ -112,7 +112,7 @@ class OnnxFile:
         graph = self._last(self._whole, 7) or (0, 0)
         constants = {self._text(tensor, 8) for tensor in self._all(graph, 5)}
         inputs = [self._port(value) for value in self._all(graph, 11)]
-        metadata: dict[str, Any] = {
+        metadata: dict[str, object] = {
             "producer_name": self._text(self._whole, 2),
             "domain": self._text(self._whole, 4),
             "description": self._text(self._whole, 6),

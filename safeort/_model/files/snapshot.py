@@ -10,7 +10,7 @@ import contextlib
 import os
 import stat
 import time
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from safeort._base import sync
 from safeort._base.raw_errors import also
@@ -26,8 +26,8 @@ from safeort.errors import ModelLoadError, SafeOrtError
 
 
 class OpenVinoModel(Protocol):
-    def clone(self) -> Any: ...
-    def get_ordered_ops(self) -> Any: ...
+    def clone(self) -> object: ...
+    def get_ordered_ops(self) -> object: ...
 
 
 ModelSource = str | bytes | bytearray | memoryview | os.PathLike[str] | OpenVinoModel

@@ -66,7 +66,8 @@ def construct(
 def _create(
     source: Source, plan: Plan, chosen: Providers, control: Control, life: ExitStack
 ) -> Any:
-    keywords: dict[str, Any] = {"enable_fallback": 0}  # its own fallback prints, and takes no lock
+    # onnxruntime's own fallback prints, and replaces the session with no lock held.
+    keywords: dict[str, object] = {"enable_fallback": 0}
     if plan.disabled_optimizers:
         keywords["disabled_optimizers"] = set(plan.disabled_optimizers)
     if plan.read_config_from_model is not None:
@@ -77,7 +78,7 @@ def _create(
         with native_options.borrowed(settings, plan.options) as native:
             session = session_class(model, native, providers, **keywords)
     else:
-        keep: list[Any] = []
+        keep: list[object] = []
         life.callback(keep.clear)
         native = native_options.session_options(settings, keep)
         session = control.guard(

@@ -6,15 +6,25 @@ That is what makes a bound run cheap, and graph capture depends on it.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy import ndarray
 
 from safeort._base import sync, vendors
 from safeort._model import values
-from safeort._model.values import OnDevice, Packed, Pointer
+from safeort._model.values import (
+    Feed,
+    Inputs,
+    OnDevice,
+    Packed,
+    Place,
+    Places,
+    Pointer,
+    Value,
+)
 from safeort._runtimes.onnxruntime.native_options import cpu_device, native_value
+from safeort._runtimes.onnxruntime.native_types import RunOptions
 
 _NOTHING = object()
 _FILLED = ndarray, Pointer, Packed  # the places that a result must end up in
@@ -38,7 +48,7 @@ class NativeBinding:
         captures: bool,
         irregular: set[str],
         copy_limit: float,
-        keep: Any,
+        keep: Callable[[Any], Any],
     ) -> None:
         self._binding = keep(session.io_binding())
         # On the CPU that layer checks nothing, and costs more than a small run.
@@ -51,9 +61,9 @@ class NativeBinding:
         )
         self._on_cpu, self._captures, self._copy_limit = on_cpu, captures, copy_limit
         self._keep, self._irregular = keep, irregular
-        self._inputs: dict[str, Any] = {}  # as they are bound, each with what keeps it alive
+        self._inputs: dict[str, object] = {}  # as they are bound, each with what keeps it alive
         self._outputs: dict[str, Any] = {}
-        self._natives: dict[tuple[bool, str], Any] = {}
+        self._natives: dict[tuple[bool, str], object] = {}
         self._addresses: dict[str, int] = {}  # of the outputs that have a place
         self._settled: tuple[object, object] | None = None  # the arguments that need no binding
         self._handed_out = False  # some output's memory is the caller's now
@@ -65,7 +75,7 @@ class NativeBinding:
         settled = self._settled
         return settled is not None and settled[0] is outputs and settled[1] is feed
 
-    def run_again(self, run_options: Any) -> Sequence[Any]:
+    def run_again(self, run_options: RunOptions) -> Sequence[Value]:
         with self._lock:
             settled, self._settled = self._settled, None
             if self._handed_out:
@@ -77,8 +87,8 @@ class NativeBinding:
         return results
 
     def run(
-        self, outputs: dict[str, Any], feed: dict[str, Any], given: Any, run_options: Any
-    ) -> list[Any]:
+        self, outputs: Places, feed: Inputs, given: Feed | None, run_options: RunOptions
+    ) -> list[Value]:
         """`given` is the caller's own feed, if it will be passed again, and `feed` that checked."""
         with self._lock:
             self._settled = self._latest = None
@@ -92,14 +102,14 @@ class NativeBinding:
                 self._settled = outputs, given
             return results
 
-    def _execute(self, run_options: Any) -> None:
+    def _execute(self, run_options: RunOptions) -> None:
         if not self._on_cpu:
             self._binding.synchronize_inputs()
         self._session.run_with_iobinding(self._direct, run_options)
         if not self._on_cpu:
             self._binding.synchronize_outputs()
 
-    def _bind_inputs(self, feed: dict[str, Any], given: Any) -> bool:
+    def _bind_inputs(self, feed: Inputs, given: Feed | None) -> bool:
         """Returns whether the binding will see later changes to all of them."""
         binding, bound, lasting = self._binding, self._inputs, True
         if bound and bound.keys() != feed.keys():
@@ -127,7 +137,7 @@ class NativeBinding:
             bound[name] = value
         return lasting
 
-    def _is_live(self, value: Any) -> bool:
+    def _is_live(self, value: object) -> bool:
         """False for what is copied as it is bound, as host memory is for an accelerator."""
         if isinstance(value, ndarray):
             return self._on_cpu and value.flags.c_contiguous
@@ -135,7 +145,7 @@ class NativeBinding:
             return self._on_cpu or value.device_type != "cpu"
         return not isinstance(value, Packed)
 
-    def _bind_outputs(self, outputs: dict[str, Any]) -> None:
+    def _bind_outputs(self, outputs: Places) -> None:
         binding, bound, self._handed_out = self._binding, self._outputs, False
         if bound and list(bound) != list(outputs):
             binding.clear_binding_outputs()
@@ -166,8 +176,8 @@ class NativeBinding:
                 self._addresses[name] = native.data_ptr()
             bound[name] = place
 
-    def _fetch(self) -> list[Any]:
-        results = []
+    def _fetch(self) -> list[Value]:
+        results: list[Value] = []
         natives, addresses = self._direct.get_outputs(), self._addresses
         for index, (name, place) in enumerate(self._outputs.items()):
             # An output that is also an input comes back as that input, whatever was bound to it.
@@ -188,7 +198,7 @@ class NativeBinding:
             results.append(result)
         return results
 
-    def fetch(self, results: Results) -> list[Any]:
+    def fetch(self, results: Results) -> list[Value]:
         with self._lock:
             if results.fetched is None:
                 results.fetched = self._fetch()
@@ -203,12 +213,12 @@ class NativeBinding:
             self._natives = {}
 
 
-class Results(Sequence[Any]):
+class Results(Sequence[Value]):
     """The results of a binding's latest run, which cost nothing unless they are read."""
 
     def __init__(self, binding: NativeBinding) -> None:
         self._binding = binding
-        self.fetched: list[Any] | None = None
+        self.fetched: list[Value] | None = None
 
     def __getitem__(self, index: Any) -> Any:
         return self._binding.fetch(self)[index]
@@ -217,18 +227,18 @@ class Results(Sequence[Any]):
         return len(self._binding.fetch(self))
 
 
-def _unconverted(checked: Any, given: Any) -> bool:
+def _unconverted(checked: Value, given: object) -> bool:
     given = getattr(given, "_safeort_content", given)
     if checked is given or not isinstance(checked, ndarray):
         return True
     return isinstance(given, ndarray) and bool(checked.ctypes.data == given.ctypes.data)
 
 
-def _contiguous(value: Any) -> bool:
+def _contiguous(value: object) -> bool:
     return type(value) is ndarray and value.flags.c_contiguous
 
 
-def _is_fresh(place: Any) -> bool:
+def _is_fresh(place: Place) -> bool:
     """Whether the runtime allocates this output."""
     return place is None or isinstance(place, _FRESH)
 

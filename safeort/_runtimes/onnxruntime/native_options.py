@@ -18,6 +18,7 @@ from safeort._model.files.blob import Blob
 from safeort._model.settings import Settings
 from safeort._model.values import Adapter, Packed
 from safeort._runtimes.onnxruntime import providers
+from safeort._runtimes.onnxruntime.native_types import RunOptions
 
 
 class _Raw:
@@ -29,12 +30,12 @@ class _Raw:
 sync.after_fork(lambda: setattr(_Raw, "lock", sync.Lock()))
 
 
-def set_attribute(native: Any, name: str, value: Any) -> None:
+def set_attribute(native: object, name: str, value: Any) -> None:
     kind = type(getattr(native, name))
     setattr(native, name, kind(int(value)) if hasattr(kind, "__members__") else value)
 
 
-def replay(native: Any, method: str, arguments: tuple[Any, ...], keep: list[Any]) -> None:
+def replay(native: object, method: str, arguments: tuple[Any, ...], keep: list[object]) -> None:
     """Make one recorded call. What `native` then points into is added to `keep`."""
     ort = vendors.onnxruntime_core()
     if method == "add_initializer":
@@ -54,7 +55,7 @@ def replay(native: Any, method: str, arguments: tuple[Any, ...], keep: list[Any]
     getattr(cls, method)(native, *arguments)  # not native's own, which install() overrides
 
 
-def session_options(settings: Settings, keep: list[Any]) -> Any:
+def session_options(settings: Settings, keep: list[object]) -> Any:
     native = vendors.onnxruntime_core().SessionOptions()
     for name, value in settings.values.items():
         set_attribute(native, name, value)
@@ -66,7 +67,7 @@ def session_options(settings: Settings, keep: list[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def borrowed(settings: Settings, recorded: Settings) -> Iterator[Any]:
+def borrowed(settings: Settings, recorded: Settings) -> Iterator[object]:
     """The caller's raw options, which can't be copied, changed to `settings` for a while.
 
     An entry can't be taken back, so only those that were `recorded` from them can differ.
@@ -93,8 +94,8 @@ def borrowed(settings: Settings, recorded: Settings) -> Iterator[Any]:
                 raw.add_session_config_entry(key, value)
 
 
-def run_options(settings: Settings | None, *, quiet: bool = False) -> Any:
-    native = vendors.onnxruntime_core().RunOptions()
+def run_options(settings: Settings | None, *, quiet: bool = False) -> RunOptions:
+    native: RunOptions = vendors.onnxruntime_core().RunOptions()
     if settings is not None:
         for name, value in settings.values.items():
             setattr(native, name, value)
@@ -108,7 +109,7 @@ def run_options(settings: Settings | None, *, quiet: bool = False) -> Any:
 
 
 @functools.cache
-def cpu_device() -> Any:
+def cpu_device() -> object:
     device = vendors.onnxruntime_core().OrtDevice
     return device(device.cpu(), device.default_memory(), 0)
 
@@ -133,7 +134,7 @@ def native_value(value: Any) -> Any:
     return value
 
 
-def _native_adapter(adapter: Any) -> Any:
+def _native_adapter(adapter: object) -> object:
     if not isinstance(adapter, Adapter):
         return adapter  # one of onnxruntime's own
     with _Raw.lock:  # a second copy would free the first under the run that is using it

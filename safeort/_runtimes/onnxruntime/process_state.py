@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from safeort._base import plugin_wheels, sync, vendors
 from safeort._model.recipe import short_name
 from safeort._model.settings import Environment, ProcessSettings
 from safeort._runtimes.failures import describe
+from safeort._runtimes.onnxruntime.native_types import EpDevice
 from safeort._system import libraries
 from safeort.errors import DeviceUnavailableError
 
@@ -54,7 +54,7 @@ def withdrawn() -> set[str]:
     return {provider for provider in gone if not plugin_wheels.find(short_name(provider))}
 
 
-def list_devices() -> list[Any]:
+def list_devices() -> list[EpDevice]:
     apply()
     return [d for d in vendors.onnxruntime_core().get_ep_devices() if d.ep_name not in withdrawn()]
 

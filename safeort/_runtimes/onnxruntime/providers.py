@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import operator
 
 from safeort._base import plugin_wheels, vendors
 from safeort._base.arguments import suggest
@@ -12,6 +12,7 @@ from safeort._model.recipe import Providers, Target
 from safeort._model.settings import Calls
 from safeort._runtimes import inheritance
 from safeort._runtimes.onnxruntime import process_state
+from safeort._runtimes.onnxruntime.native_types import DeviceDescription, EpDevice
 from safeort.errors import DeviceUnavailableError
 
 _ADAPTER_OPTIONS = ("device_id", "performance_preference", "device_filter")
@@ -41,7 +42,7 @@ def choose(target: Target) -> tuple[Providers, Calls]:
     )
 
 
-def _resolve(name: str, options: dict[str, str]) -> tuple[str, dict[str, str], Any]:
+def _resolve(name: str, options: dict[str, str]) -> tuple[str, dict[str, str], EpDevice | None]:
     """A provider, its options, and its device unless onnxruntime can find that by the name."""
     ort = vendors.onnxruntime()
     if name in ort.get_available_providers() and name not in process_state.plugged_in():
@@ -67,13 +68,13 @@ def _resolve(name: str, options: dict[str, str]) -> tuple[str, dict[str, str], A
     return name, options, None if by_name else device
 
 
-def devices_of(name: str) -> list[Any]:
+def devices_of(name: str) -> list[EpDevice]:
     """A library that is registered twice offers each device twice."""
     found = [device for device in process_state.list_devices() if device.ep_name == name]
     return list({repr((describe_device(d), dict(d.device.metadata))): d for d in found}.values())
 
 
-def pick(devices: list[Any], index: str) -> Any:
+def pick(devices: list[EpDevice], index: str) -> EpDevice | None:
     """The device with that `device_id` by onnxruntime's rules, or else at that position."""
     for device in devices:
         if index in ("", device.ep_options.get("device_id", str(device.device.device_id or ""))):
@@ -121,7 +122,9 @@ def _winml(options: dict[str, str]) -> tuple[Providers, Calls]:
         absent = f"Windows ML has no installed provider for a {kind}"
         raise DeviceUnavailableError("; ".join([absent, *problems]))
 
-    def rank(device: Any) -> tuple[bool, int]:  # a vendor's own provider, on the fastest adapter
+    def rank(
+        device: EpDevice,
+    ) -> tuple[bool, int]:  # a vendor's own provider, on the fastest adapter
         speed = device.device.metadata.get("DxgiHighPerformanceIndex", 0)
         return device.ep_name == DIRECTML, int(speed)
 
@@ -149,12 +152,11 @@ def _register_catalogue(*, ensure_ready: bool) -> list[str]:
     return problems
 
 
-def kind_of(device: Any) -> str:
+def kind_of(device: EpDevice) -> str:
     return str(device.device.type.name)
 
 
-def describe_device(device: Any) -> dict[str, Any]:
-    """An OrtEpDevice as data that finds the same device in another process."""
+def describe_device(device: EpDevice) -> DeviceDescription:
     hardware = device.device
     return {
         "ep_name": device.ep_name,
@@ -167,11 +169,12 @@ def describe_device(device: Any) -> dict[str, Any]:
     }
 
 
-def find_device(wanted: dict[str, Any]) -> Any:
-    def matches() -> list[Any]:
-        keys = ("ep_name", "ep_options", "type", "vendor_id", "device_id")
+def find_device(wanted: DeviceDescription) -> EpDevice:
+    identity = operator.itemgetter("ep_name", "ep_options", "type", "vendor_id", "device_id")
+
+    def matches() -> list[EpDevice]:
         devices = process_state.list_devices()
-        return [d for d in devices if all(describe_device(d)[k] == wanted[k] for k in keys)]
+        return [d for d in devices if identity(describe_device(d)) == identity(wanted)]
 
     if not matches() and (library := wanted["ep_metadata"].get("library_path")):
         process_state.register(f"safeort-{wanted['ep_name']}", library)

@@ -24,14 +24,24 @@ from safeort._base import sync, vendors
 from safeort._base.control import Control, commandeered
 from safeort._base.raw_errors import also, translate
 from safeort._model import values
+from safeort._model.plain import Json
 from safeort._model.providers import DRIVERLESS
 from safeort._model.signature import ModelMetadata, Placement, Port, Signature, element_of, lenient
-from safeort._model.values import SMALL, Feed, Packed, Pointer
+from safeort._model.values import (
+    SMALL,
+    Feed,
+    Inputs,
+    Packed,
+    Places,
+    Pointer,
+    Value,
+)
 from safeort._runtimes import failures, locality, serialized
 from safeort._runtimes.companions import Companions
 from safeort._runtimes.feeds import Feeds
 from safeort._runtimes.onnxruntime import native_options, providers
 from safeort._runtimes.onnxruntime.native_binding import NativeBinding
+from safeort._runtimes.onnxruntime.native_types import RunOptions
 from safeort._runtimes.protocol import Backend
 from safeort._system import native
 from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, UnsupportedError
@@ -47,7 +57,7 @@ _known_natives: set[type] = set()  # classes of native session that have taken o
 
 
 class _Commandeered:
-    times = 0  # that we have set the `terminate` of a caller's raw RunOptions
+    times = 0  # how often a close has set `terminate` on a caller's raw RunOptions, to stop a run
 
 
 class OnnxRuntimeBackend(Backend):
@@ -63,9 +73,11 @@ class OnnxRuntimeBackend(Backend):
         self._quiet = native_options.run_options(None, quiet=True)
         self._closing = Control()
         self._on_cpu = set(session.get_providers()) <= set(DRIVERLESS)
-        owns = weakref.WeakMethod(self._owns)
-        self._reach = locality.Reach(session.get_providers(), lambda value: owns()(value))  # type: ignore[misc]
-        self._private: dict[Control, Any] = {}  # the native options of the other runs in flight
+        this = weakref.proxy(self)  # a cycle would keep the session until the collector runs
+        self._reach = locality.Reach(session.get_providers(), lambda value: this._owns(value))
+        self._private: dict[
+            Control, RunOptions
+        ] = {}  # the native options of the other runs in flight
         self._bindings: Companions[NativeBinding] = Companions()
         meta = session.get_modelmeta()
         self.signature = Signature(
@@ -99,7 +111,7 @@ class OnnxRuntimeBackend(Backend):
         passthrough = {port.name for port in fed} & set(self._all)
         self._copy_limit = float("inf") if passthrough else SMALL
 
-    def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> list[Any]:
+    def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> list[Value]:
         # The quick half of Feeds.check, spelled out: each call is 3% of a tiny run.
         checked: Any = feed
         dtypes = self._dtypes
@@ -118,7 +130,7 @@ class OnnxRuntimeBackend(Backend):
         try:
             given = checked if checked is feed else _for_run(self._localized(checked))
             if control is None:
-                results: list[Any] = self._run(names, given, self._shared)
+                results: list[Value] = self._run(names, given, self._shared)
             else:
                 results = self._controlled(control, self._run, names, given)
         except Exception as error:
@@ -132,15 +144,12 @@ class OnnxRuntimeBackend(Backend):
             index += 1  # noqa: SIM113 - enumerate() costs 2% of a tiny run
         return results
 
-    def run_into(
-        self, outputs: dict[str, Any], feed: Feed, control: Control | None
-    ) -> Sequence[Any]:
+    def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> Sequence[Value]:
         if control and control.companion and self._binding_for(control).settled(outputs, feed):
             try:
                 if control.plain:
                     return self._rerun(control, self._quiet if control.quiet else self._shared)
-                results: Sequence[Any] = self._controlled(control, self._rerun, control)
-                return results
+                return self._controlled(control, self._rerun, control)
             except Exception as error:
                 raise self._bound_failure(error, outputs, self._check(feed), control)  # noqa: B904
         checked = self._check(feed)
@@ -156,17 +165,17 @@ class OnnxRuntimeBackend(Backend):
             if place is not None and type(place) is not ndarray and not self._reach.holds(place):
                 outputs = outputs | {name: locality.destination(name, place, self._reach)}
         try:
-            return list(self._controlled(control, call, outputs, local, given, control))
+            return self._controlled(control, call, outputs, local, given, control)
         except Exception as error:
             raise self._bound_failure(error, outputs, local, control)  # noqa: B904 - it has its cause
 
-    def _localized(self, feed: dict[str, Any]) -> dict[str, Any]:
+    def _localized(self, feed: Inputs) -> Inputs:
         return {
             name: value if type(value) is ndarray else locality.localize(name, value, self._reach)
             for name, value in feed.items()
         }
 
-    def _owns(self, value: Any) -> bool:
+    def _owns(self, value: object) -> bool:
         """The check that onnxruntime's Python layer makes, from version 1.25."""
         try:
             getattr(self._session, "_validate_ortvalue_ownership", len)([value])
@@ -175,7 +184,7 @@ class OnnxRuntimeBackend(Backend):
         return True
 
     def _bound_failure(
-        self, error: Exception, outputs: dict[str, Any], feed: dict[str, Any], control: Control
+        self, error: Exception, outputs: Places, feed: Inputs, control: Control
     ) -> SafeOrtError:
         failure = self._failure(error, list(outputs), feed, control)
         if _MISFIT.search(str(error)):
@@ -203,23 +212,33 @@ class OnnxRuntimeBackend(Backend):
     def _guard(self, native: T) -> T:
         return native if self.placement.concurrent else serialized.guard(native)
 
-    def _rerun(self, control: Control, run_options: Any) -> Sequence[Any]:
+    def _rerun(self, control: Control, run_options: RunOptions) -> Sequence[Value]:
         return self._binding_for(control).run_again(run_options)
 
     def _bound(
-        self, outputs: dict[str, Any], feed: Any, given: Any, control: Control, run_options: Any
-    ) -> list[Any]:
+        self,
+        outputs: Places,
+        feed: Inputs,
+        given: Feed | None,
+        control: Control,
+        run_options: RunOptions,
+    ) -> list[Value]:
         return self._binding_for(control).run(outputs, feed, given, run_options)
 
     def _as_values(
-        self, outputs: dict[str, Any], feed: Any, given: Any, control: Control, run_options: Any
-    ) -> list[Any]:
+        self,
+        outputs: Places,
+        feed: Inputs,
+        given: Feed | None,
+        control: Control,
+        run_options: RunOptions,
+    ) -> list[Value]:
         """For sparse outputs, which nothing else returns."""
         natives = {name: native_options.native_value(v) for name, v in _for_run(feed).items()}
         results = self._session.run_with_ort_values(list(outputs), natives, run_options)
         return list(map(values.content_of, results))
 
-    def _controlled(self, control: Control, call: Callable[..., Any], *given: Any) -> Any:
+    def _controlled(self, control: Control, call: Callable[..., T], *given: object) -> T:
         if control.raw is not None:
             return self._with_callers_options(control, call, *given)
         run_options = native_options.run_options(control.options, quiet=control.quiet)
@@ -232,7 +251,7 @@ class OnnxRuntimeBackend(Backend):
         finally:
             self._private.pop(control, None)
 
-    def _with_callers_options(self, control: Control, call: Callable[..., Any], *given: Any) -> Any:
+    def _with_callers_options(self, control: Control, call: Callable[..., T], *given: object) -> T:
         """Their `terminate` is the only way to cancel the run, and other sessions may share it. So
         a run that was stopped for another session's sake is made again."""
         raw = control.raw
@@ -253,14 +272,14 @@ class OnnxRuntimeBackend(Backend):
                 sync.sleep(0.001)
             control.check()
 
-    def _give_back(self, raw: Any) -> None:
+    def _give_back(self, raw: RunOptions) -> None:
         users = self._private.copy().values()
         if commandeered.get(id(raw)) is self and not any(other is raw for other in users):
             raw.terminate = False
             commandeered.pop(id(raw), None)
 
     def _failure(
-        self, error: Exception, names: Any, feed: dict[str, Any], control: Control | None
+        self, error: Exception, names: Sequence[str], feed: Inputs, control: Control | None
     ) -> SafeOrtError:
         failures.take(error)
         for each in (self._closing, control):
@@ -277,7 +296,7 @@ class OnnxRuntimeBackend(Backend):
             return translate(InvalidInputError, failures.describe(error), error)
         return failures.run_failure(error, self.placement.device)
 
-    def call(self, method: str, arguments: tuple[Any, ...], control: Control | None) -> Any:
+    def call(self, method: str, arguments: tuple[object, ...], control: Control | None) -> object:
         if not hasattr(self._session, method):
             version = vendors.onnxruntime().__version__
             raise UnsupportedError(f"onnxruntime {version} has no {method}(). Upgrade it.")
@@ -285,8 +304,11 @@ class OnnxRuntimeBackend(Backend):
             if method == "set_tuning_results":
                 self._session.set_tuning_results(arguments[0], error_on_invalid=arguments[1])
                 return None
-            leave = self._guard if method.startswith("create_") else _PLAIN.get(method, _same)
-            return leave(getattr(self._session, method)(*arguments))
+            if method.startswith("create_"):
+                return self._guard(getattr(self._session, method)(*arguments))
+            if method in _PLAIN:
+                return _PLAIN[method](getattr(self._session, method)(*arguments))
+            return getattr(self._session, method)(*arguments)
         except Exception as error:
             message = f"{method}() failed: {failures.describe(error)}"
             raise translate(InferenceError, message, error) from error
@@ -339,7 +361,7 @@ def _ports(arguments: Any) -> tuple[Port, ...]:
     )
 
 
-def _for_run(feed: dict[str, Any]) -> dict[str, Any]:
+def _for_run(feed: Inputs) -> Inputs:
     given = dict(feed)
     for name, value in feed.items():
         if isinstance(value, Pointer):
@@ -352,22 +374,19 @@ def _for_run(feed: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _same(result: Any) -> Any:
-    return result
-
-
-def _own(result: Any) -> Any:
+def _own(result: Value) -> Value:
+    """A small array is copied, so that keeping it doesn't keep the session's arena."""
     if type(result) is list:
         return [_own(item) for item in result]
     return result.copy() if type(result) is ndarray and result.nbytes <= SMALL else result
 
 
-def _memory_infos(infos: Any) -> list[dict[str, Any]]:
+def _memory_infos(infos: Any) -> list[Json]:
     numbers = ("device_id", "mem_type", "allocator_type", "device_mem_type", "device_vendor_id")
     return [{"name": info.name} | {n: int(getattr(info, n)) for n in numbers} for info in infos]
 
 
-def _assignments(subgraphs: Any) -> list[dict[str, Any]]:
+def _assignments(subgraphs: Any) -> list[Json]:
     fields = ("name", "op_type", "domain")
     return [
         {
@@ -379,7 +398,7 @@ def _assignments(subgraphs: Any) -> list[dict[str, Any]]:
 
 
 # These results point into the session, so they leave as copies.
-_PLAIN: dict[str, Callable[[Any], Any]] = {
+_PLAIN: dict[str, Callable[[Any], object]] = {
     "get_input_memory_infos": _memory_infos,
     "get_output_memory_infos": _memory_infos,
     "get_input_epdevices": lambda found: [d and providers.describe_device(d) for d in found],

@@ -10,18 +10,22 @@ import contextlib
 import json
 import zlib
 from pathlib import Path
-from typing import Any
 
 from safeort._model.files.snapshot import stamp
+from safeort._runtimes.openvino.native_types import (
+    Compiled,
+    Core,
+    Model,
+)
 
 _VERSION = 1
 
 
 def compile_model(
-    core: Any, model: Any, device: str, properties: dict[str, Any], identity: str
-) -> Any:
+    core: Core, model: Model, device: str, properties: dict[str, object], identity: str
+) -> Compiled:
     """`core.compile_model`, for `properties` with a CACHE_DIR. Equal models share an `identity`."""
-    folder = Path(properties["CACHE_DIR"], identity)
+    folder = Path(str(properties["CACHE_DIR"]), identity)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for entry in folder.glob("*.blob"):

@@ -19,6 +19,10 @@ from safeort._model.recipe import Target
 from safeort._model.settings import Calls, Settings
 from safeort._runtimes.failures import describe
 from safeort._runtimes.openvino import cache, core, properties
+from safeort._runtimes.openvino.native_types import (
+    Compiled,
+    Core,
+)
 
 _CONFIGURING = ("set_property", "add_extension")
 _LOADING = ("compile_model", "import_model")
@@ -29,7 +33,7 @@ class Compilation(NamedTuple):
     method: str
     virtual: str  # such as "AUTO", or empty for a device by itself
     members: tuple[str, ...]  # each has passed its probe
-    config: Any
+    config: object
     cache_dir: str  # the Core's own, for this device
 
     def device(self, target: Target) -> str:
@@ -41,7 +45,7 @@ class Compilation(NamedTuple):
             del members[0]
         return f"{self.virtual}:{','.join(members)}".lstrip(":")
 
-    def bind(self, ov_core: Any, source: Any, target: Target) -> Callable[[], Any]:
+    def bind(self, ov_core: Core, source: Any, target: Target) -> Callable[[], Compiled]:
         """`source` is a model, or the bytes of one that was exported."""
         device, config = self.device(target), properties.native(self.config)
         if self.method == "import_model":
@@ -76,7 +80,9 @@ def lease_for(calls: Calls) -> core.Lease:
     return lease
 
 
-def query(calls: Calls, method: str, arguments: Any, ir: tuple[bytes, bytes] | None) -> list[Any]:
+def query(
+    calls: Calls, method: str, arguments: object, ir: tuple[bytes, bytes] | None
+) -> list[object]:
     """In a throwaway worker: a Core's answer, or else its complaint."""
     ov, ov_core = vendors.openvino(), lease_for(calls).core
     given = list(properties.native(arguments))

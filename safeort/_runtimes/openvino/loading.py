@@ -21,6 +21,12 @@ from safeort._model.settings import PROVIDER_CALLS, Environment, Settings
 from safeort._model.signature import Placement, Port, Signature
 from safeort._runtimes.failures import describe
 from safeort._runtimes.openvino import cache, compiling, core
+from safeort._runtimes.openvino.native_types import (
+    Compiled,
+    Core,
+    Graph,
+    Model,
+)
 from safeort._runtimes.openvino.requests import Requests
 from safeort._runtimes.openvino.running import OpenVinoBackend
 from safeort._runtimes.openvino.tensors import TYPE_NAMES
@@ -93,18 +99,18 @@ def _device(target: Target) -> str:
     return "CPU" if target.fake else target.name.partition(":")[2]
 
 
-def _compiler(ov_core: Any, model: Any, device: str, recipe: Recipe) -> Callable[[], Any]:
+def _compiler(ov_core: Core, model: Model, device: str, recipe: Recipe) -> Callable[[], Compiled]:
     properties = _properties(device, recipe.plan.options)
     if folder := properties.get("CACHE_DIR"):
-        properties["CACHE_DIR"] = os.path.join(recipe.plan.cwd or "", folder)
+        properties["CACHE_DIR"] = os.path.join(recipe.plan.cwd or "", str(folder))
         given = ov_core, model, device, properties, recipe.snapshot.digest()
         return functools.partial(cache.compile_model, *given)
     return functools.partial(ov_core.compile_model, model, device, properties)
 
 
 def _backend(
-    compile_model: Callable[[], Any],
-    model: Any,
+    compile_model: Callable[[], Compiled],
+    model: Model | None,
     declared: Signature | None,
     target: Target,
     asked: compiling.Compilation | None,
@@ -123,7 +129,7 @@ def _backend(
     return OpenVinoBackend(requests, signature, placement, keep, for_session=asked is None)
 
 
-def _read(ov_core: Any, snapshot: Snapshot) -> tuple[Any, Any]:
+def _read(ov_core: Core, snapshot: Snapshot) -> tuple[Model, object]:
     """The model, and the weights that it points into."""
     if (model := in_memory.native(snapshot)) is not None:
         return model, None
@@ -147,7 +153,7 @@ def _read(ov_core: Any, snapshot: Snapshot) -> tuple[Any, Any]:
     return _read_in_place(ov_core, snapshot), None
 
 
-def _read_in_place(ov_core: Any, snapshot: Snapshot) -> Any:
+def _read_in_place(ov_core: Core, snapshot: Snapshot) -> Model:
     if path := staging.in_place(snapshot):
         model = ov_core.read_model(path, config=_NO_MAPPING)
     else:
@@ -183,7 +189,7 @@ def _refuse_new_opset(file: OnnxFile, snapshot: Snapshot) -> None:
         )
 
 
-def _refuse_string_identity(model: Any) -> None:
+def _refuse_string_identity(model: Model) -> None:
     string = vendors.openvino().Type.string
     if any(port.get_element_type() == string for port in model.outputs) and any(
         op.get_type_name() == "Identity" and op.get_output_element_type(0) == string
@@ -192,8 +198,8 @@ def _refuse_string_identity(model: Any) -> None:
         raise RuntimeError("OpenVINO corrupts its heap when Identity copies strings")
 
 
-def _override_dimensions(model: Any, declared: Signature, options: Settings) -> Signature:
-    sizes: dict[Any, int] = dict(options.arguments(_OVERRIDE))
+def _override_dimensions(model: Model, declared: Signature, options: Settings) -> Signature:
+    sizes: dict[object, int] = dict(options.arguments(_OVERRIDE))
     if not sizes:
         return declared
 
@@ -211,7 +217,7 @@ def _override_dimensions(model: Any, declared: Signature, options: Settings) -> 
     return declared._replace(inputs=inputs, outputs=fixed(declared.outputs))
 
 
-def _signature(model: Any, declared: Signature) -> Signature:
+def _signature(model: Graph, declared: Signature) -> Signature:
     """OpenVINO's ports, in its order, described as onnxruntime would describe them."""
 
     def ports(found: Any, known: tuple[Port, ...], kind: str) -> tuple[Port, ...]:
@@ -244,8 +250,8 @@ def _signature(model: Any, declared: Signature) -> Signature:
     )
 
 
-def _properties(device: str, options: Settings) -> dict[str, Any]:
-    properties: dict[str, Any] = {}
+def _properties(device: str, options: Settings) -> dict[str, object]:
+    properties: dict[str, object] = {}
     if device != "NPU":  # which has one precision
         properties["EXECUTION_MODE_HINT"] = "ACCURACY"  # the default is bf16 or f16 on many devices
     threads = Environment.settings.threads or options.values.get("intra_op_num_threads")

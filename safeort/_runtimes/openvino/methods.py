@@ -7,15 +7,24 @@ from datetime import timedelta
 from typing import Any
 
 from safeort._base import vendors
+from safeort._model.plain import Json
+from safeort._model.values import (
+    HostTensor,
+)
 from safeort._runtimes.openvino import properties, tensors
+from safeort._runtimes.openvino.native_types import (
+    Compiled,
+    Request,
+    Variable,
+)
 
-Method = Callable[..., Any]
+Method = Callable[..., object]
 
 
-def _ports(compiled: Any) -> dict[str, Any]:
+def _ports(compiled: Compiled) -> Json:
     layout_of = vendors.openvino().layout_helpers.get_layout
 
-    def described(port: Any) -> dict[str, Any]:
+    def described(port: Any) -> Json:
         node, layout = port.get_node(), layout_of(port)
         source = node.input_value(0).get_node() if node.get_input_size() else node
         return {
@@ -40,7 +49,7 @@ def _export(compiled: Any) -> bytes:
     return exported if isinstance(exported, bytes) else bytes(exported.getvalue())
 
 
-def _runtime_model(compiled: Any) -> dict[str, Any]:
+def _runtime_model(compiled: Any) -> Json:
     model = compiled.get_runtime_model()
     ops = model.get_ordered_ops()
     places = {op.get_name(): place for place, op in enumerate(ops)}
@@ -60,11 +69,11 @@ def _runtime_model(compiled: Any) -> dict[str, Any]:
     return {"name": model.get_friendly_name(), "nodes": nodes}
 
 
-def _of(value: Any) -> Any:
+def _of(value: object) -> object:
     return getattr(value, "value", value)
 
 
-def _profile(request: Any) -> list[list[Any]]:
+def _profile(request: Request) -> Json:
     tick = timedelta(microseconds=1)
     return [
         [
@@ -79,15 +88,15 @@ def _profile(request: Any) -> list[list[Any]]:
     ]
 
 
-def _variable(request: Any, name: str) -> Any:
+def _variable(request: Request, name: str) -> Variable:
     return next(state for state in request.query_state() if state.name == name)
 
 
-def _set_state(request: Any, name: str, value: Any) -> None:
+def _set_state(request: Request, name: str, value: HostTensor) -> None:
     _variable(request, name).state = tensors.copy_of(value)
 
 
-def _reset(request: Any) -> None:
+def _reset(request: Request) -> None:
     for state in request.query_state():
         state.reset()
 

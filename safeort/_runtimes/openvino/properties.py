@@ -11,22 +11,22 @@ import numpy as np
 
 from safeort._base import vendors
 
-Foreign = Callable[[Any], Any]
+Foreign = Callable[[object], object]
 _GROUPS = ("hint", "device", "log", "streams", "intel_auto", "intel_cpu", "intel_gpu", "intel_npu")
 
 
-def describe(value: Any) -> Any:
+def describe(value: object) -> object:
     """For a result of a class that can't be rebuilt: its public attributes."""
     fields = {name: getattr(value, name) for name in dir(value) if not name.startswith("_")}
     return ["record", plain({k: v for k, v in fields.items() if not callable(v)})]
 
 
-def keep(value: Any) -> Any:
+def keep(value: object) -> object:
     """For an argument that stays in this process."""
     return ["object", value]
 
 
-def plain(value: Any, foreign: Foreign = describe) -> Any:
+def plain(value: Any, foreign: Foreign = describe) -> object:
     """None, a number or a string, or else a list of a tag and its content."""
     ov = vendors.openvino()
     if isinstance(value, ov.OVAny):
@@ -77,7 +77,7 @@ def native(data: Any) -> Any:
     return data
 
 
-def element_type(name: str) -> Any:
+def element_type(name: str) -> object:
     types = vendors.openvino().Type
     found = getattr(types, name, None)
     return found if isinstance(found, types) else types.dynamic

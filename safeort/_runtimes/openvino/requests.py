@@ -8,12 +8,20 @@ from typing import Any
 
 from safeort._base import sync, vendors
 from safeort._base.control import Control, locked
+from safeort._model.values import (
+    HostTensor,
+)
 from safeort._runtimes import failures
 from safeort._runtimes.companions import Companions
 from safeort._runtimes.openvino.core import Threads
+from safeort._runtimes.openvino.native_types import (
+    Compiled,
+    Request,
+    Tensor,
+)
 from safeort._system import native
 
-Read = Callable[[Any], list[Any]]
+Read = Callable[[Request], list[HostTensor]]
 
 
 class Requests:
@@ -25,14 +33,14 @@ class Requests:
 
     def __init__(
         self,
-        compile_model: Callable[[], Any],
+        compile_model: Callable[[], Compiled],
         *,
         on_cpu: bool,
         dynamic: bool | None,
         virtual: bool,
     ) -> None:
         self.closing = Control()
-        self._owned: Companions[Any] = Companions()
+        self._owned: Companions[Request] = Companions()
         self._stopped_halfway = False
         self._adopt(compile_model())
         stateful = self.stateful = bool(self._all[0].query_state())
@@ -50,28 +58,28 @@ class Requests:
         self._turn = sync.Lock() if self._recompile and one_stream else None
         self._cancellable = not stateful and (not fragile or one_stream)
 
-    def _adopt(self, compiled: Any) -> None:
+    def _adopt(self, compiled: Compiled) -> None:
         first = compiled.create_infer_request()
         self.compiled, self._all, self._idle = compiled, [first], [first]
         self._owned.clear()
 
-    def _own(self, control: Control | None) -> Any:
+    def _own(self, control: Control | None) -> Request | None:
         """The request that belongs to this caller alone, if it has one."""
         companion = control and control.companion
         if not companion or not companion.own_state:
             return None
         return self._owned.of(companion, self.compiled.create_infer_request)
 
-    def keeper_of_state(self, control: Control | None) -> Any:
+    def keeper_of_state(self, control: Control | None) -> Request:
         return self._own(control) or self._all[0]
 
     def infer(
         self,
-        tensors: dict[int, Any],
+        tensors: dict[int, Tensor],
         read: Read,
         control: Control | None,
         explain: Callable[[], None],
-    ) -> list[Any]:
+    ) -> list[HostTensor]:
         """`explain` raises if a failure was the feed's fault, in which case nothing has run."""
         if self._turn is None:
             return self._run(tensors, read, control, explain)
@@ -85,11 +93,11 @@ class Requests:
 
     def _run(
         self,
-        tensors: dict[int, Any],
+        tensors: dict[int, Tensor],
         read: Read,
         control: Control | None,
         explain: Callable[[], None],
-    ) -> list[Any]:
+    ) -> list[HostTensor]:
         if self._stopped_halfway and self._recompile is not None:
             began = time.perf_counter()
             self._adopt(self._recompile())
@@ -129,7 +137,8 @@ class Requests:
             request.cancel()
 
     def close(self) -> None:
-        self._all, self._idle, self.compiled, self._recompile = [], [], None, None
+        self._all, self._idle, self._recompile = [], [], None
+        self.compiled = None  # type: ignore[assignment]  # nothing uses it after a close
         self._owned.clear()
 
     def after_fork(self) -> None:
@@ -139,7 +148,9 @@ class Requests:
         Threads.lost_at_work |= self._stopped_halfway
 
 
-def _fastest_infer(ov: Any, *, share_outputs: bool) -> Any:
+def _fastest_infer(
+    ov: Any, *, share_outputs: bool
+) -> Callable[[Request, dict[int, Tensor]], object]:
     """The native `infer` under OpenVINO's Python layer, if it takes the arguments that we know."""
     infer = getattr(getattr(getattr(ov, "_pyopenvino", None), "InferRequest", None), "infer", None)
     if infer and "inputs: dict, share_outputs: bool, decode_strings: bool" in (infer.__doc__ or ""):

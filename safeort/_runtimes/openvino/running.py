@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,24 @@ from safeort._model.signature import (
     Signature,
     element_of,
 )
-from safeort._model.values import Feed, Packed, Pointer
+from safeort._model.values import (
+    Array,
+    Feed,
+    HostTensor,
+    Packed,
+    Place,
+    Places,
+    Pointer,
+    Value,
+)
 from safeort._runtimes import failures, locality
 from safeort._runtimes.feeds import Feeds, check_shape
 from safeort._runtimes.openvino import methods, tensors
 from safeort._runtimes.openvino.core import Threads
+from safeort._runtimes.openvino.native_types import (
+    Request,
+    Tensor,
+)
 from safeort._runtimes.openvino.requests import Requests
 from safeort._runtimes.protocol import Backend
 from safeort._system import native
@@ -49,7 +62,7 @@ class OpenVinoBackend(Backend):
         self._requests = requests
         self._keep = keep  # the weights that it points into, and the Core
         self._for_session = for_session  # or else for a Core, which has no other runtime to offer
-        self._tensor = vendors.openvino().Tensor
+        self._tensor: Callable[[Array, bool], Tensor] = vendors.openvino().Tensor
         self._feeds = Feeds(signature)
         self._inputs = {port.name: index for index, port in enumerate(signature.inputs)}
         self._outputs = {
@@ -69,12 +82,12 @@ class OpenVinoBackend(Backend):
                 results[index] = tensors.decoded(result)
         return results
 
-    def run_into(self, outputs: dict[str, Any], feed: Feed, control: Control | None) -> list[Any]:
+    def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> Sequence[Value]:
         return self._run(self._feeds.check_output_names(list(outputs)), outputs, feed, control)
 
     def _run(
-        self, names: list[str], places: dict[str, Any] | None, feed: Feed, control: Control | None
-    ) -> list[Any]:
+        self, names: list[str], places: Places | None, feed: Feed, control: Control | None
+    ) -> list[HostTensor]:
         if Threads.lost_at_work:
             raise UnsupportedError(
                 "This process was forked while OpenVINO was at work, so a run here could hang. "
@@ -89,8 +102,8 @@ class OpenVinoBackend(Backend):
         for name in self._wide:
             self._refuse_wide_values(name, checked[name])
 
-        def read(request: Any) -> list[Any]:
-            return [self._read(request, name, places and places[name]) for name in names]
+        def read(request: Request) -> list[HostTensor]:
+            return [self._read(request, name, places[name] if places else None) for name in names]
 
         try:
             # The request only points into these, so they must outlive the run.
@@ -101,14 +114,14 @@ class OpenVinoBackend(Backend):
         except Exception as error:
             raise self._failure(error, control)  # noqa: B904 - it has its cause
 
-    def _wrap(self, value: Any) -> Any:
+    def _wrap(self, value: HostTensor) -> Tensor:
         if type(value) is Packed or value.dtype.kind in tensors.STRINGS:
             return tensors.copy_of(value)
         if not value.flags.carray:
             value = np.array(value, order="C")
         return self._tensor(value, True)
 
-    def _read(self, request: Any, name: str, place: Any) -> Any:
+    def _read(self, request: Request, name: str, place: Place) -> HostTensor:
         """A copy of an output: the request's own memory is overwritten by its next run."""
         index, element = self._outputs[name]
         tensor = request.get_output_tensor(index)
@@ -122,7 +135,7 @@ class OpenVinoBackend(Backend):
                 return place
         return data.copy()
 
-    def _refuse_wide_values(self, name: str, array: Any) -> None:
+    def _refuse_wide_values(self, name: str, array: Array) -> None:
         if array.size and not (array.min() >= -(2**31) and array.max() < 2**31):
             other = ', or use device="cpu"' if self._for_session else ""
             raise also(
@@ -142,7 +155,7 @@ class OpenVinoBackend(Backend):
             return error
         return failures.run_failure(error, self.placement.device, "Fail")
 
-    def call(self, method: str, arguments: tuple[Any, ...], control: Control | None) -> Any:
+    def call(self, method: str, arguments: tuple[object, ...], control: Control | None) -> object:
         if method in ("end_profiling", "get_profiling_start_time_ns"):
             return "" if method == "end_profiling" else 0  # as onnxruntime does with profiling off
         if method not in methods.OF_MODEL and method not in methods.OF_REQUEST:
@@ -171,7 +184,7 @@ class OpenVinoBackend(Backend):
         return not self._requests.threaded  # a run on the caller's thread needs no other
 
 
-def _as_scalar(name: str, value: Any) -> Any:
+def _as_scalar(name: str, value: Value) -> Value:
     """onnxruntime takes a scalar in any shape that holds one element."""
     if type(value) is not ndarray or not value.ndim:
         return value
@@ -180,7 +193,7 @@ def _as_scalar(name: str, value: Any) -> Any:
     return value.reshape(())
 
 
-def _in_host_memory(name: str, value: Any) -> Any:
+def _in_host_memory(name: str, value: object) -> HostTensor:
     value = locality.localize(name, value, _HOST)
     if isinstance(value, Pointer):
         return values.at_address(value.address, value.element_type, value.shape)
@@ -189,7 +202,7 @@ def _in_host_memory(name: str, value: Any) -> Any:
     return value
 
 
-def _as_onnxruntime_would(name: str, result: Packed) -> Any:
+def _as_onnxruntime_would(name: str, result: Packed) -> Array:
     if result.element_type == ELEMENT_NUMBERS["float8e4m3fn"]:
         return values.bytes_of(result).reshape(result.shape)
     message = f"numpy has no type for the output {name!r}: read it with run_with_ort_values."

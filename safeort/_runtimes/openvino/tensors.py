@@ -10,8 +10,15 @@ from safeort._base import vendors
 from safeort._base.raw_errors import also
 from safeort._model import values
 from safeort._model.signature import DTYPES, ELEMENT_NAMES, ELEMENT_NUMBERS
-from safeort._model.values import Packed
+from safeort._model.values import (
+    Array,
+    HostTensor,
+    Packed,
+)
 from safeort._runtimes.openvino import properties
+from safeort._runtimes.openvino.native_types import (
+    Tensor,
+)
 from safeort.errors import UnsupportedError
 
 # OpenVINO's element types, by ONNX's names.
@@ -26,7 +33,7 @@ _OPENVINO_NAMES = {onnx: name for name, onnx in TYPE_NAMES.items()}
 STRINGS = "OSV"  # the kinds of array that hold them
 
 
-def as_text(strings: Any, errors: str = "surrogateescape") -> Any:
+def as_text(strings: Array, errors: str = "surrogateescape") -> Array:
     """An array of `str` objects. By default, `as_bytes` gives back even what is not UTF-8."""
     items = [
         item.decode(errors=errors) if isinstance(item, bytes) else str(item)
@@ -35,7 +42,7 @@ def as_text(strings: Any, errors: str = "surrogateescape") -> Any:
     return np.array(items, object).reshape(strings.shape)
 
 
-def as_bytes(strings: Any) -> Any:
+def as_bytes(strings: Array) -> Array:
     items = [
         item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
         for item in strings.ravel().tolist()
@@ -43,12 +50,12 @@ def as_bytes(strings: Any) -> Any:
     return np.array(items, "S").reshape(strings.shape)
 
 
-def decoded(strings: Any) -> Any:
+def decoded(strings: Array) -> Array:
     """As OpenVINO decodes them, with a replacement character for what is not UTF-8."""
     return as_text(as_bytes(strings), "replace")
 
 
-def element_of(tensor_or_port: Any) -> str:
+def element_of(tensor_or_port: Tensor) -> str:
     """ONNX's name for its element type."""
     name = tensor_or_port.get_element_type().get_type_name()
     if name not in TYPE_NAMES:
@@ -57,7 +64,7 @@ def element_of(tensor_or_port: Any) -> str:
     return TYPE_NAMES[name]
 
 
-def view(tensor: Any, element: str) -> Any:
+def view(tensor: Tensor, element: str) -> Any:
     """The tensor's own memory, unless it holds strings."""
     if element == "string":
         return as_text(tensor.bytes_data).reshape(tuple(tensor.shape))
@@ -66,13 +73,13 @@ def view(tensor: Any, element: str) -> Any:
     return Packed(tensor.data, ELEMENT_NUMBERS[element], tuple(tensor.shape))
 
 
-def read(tensor: Any, element: str | None = None) -> Any:
+def read(tensor: Tensor, element: str | None = None) -> HostTensor:
     """A copy."""
     value = view(tensor, element or element_of(tensor))
     return value._replace(data=value.data.copy()) if type(value) is Packed else value.copy()
 
 
-def write(tensor: Any, value: Any) -> None:
+def write(tensor: Tensor, value: HostTensor) -> None:
     """Give `tensor` the shape and content of `value`, which is of its type."""
     if tuple(tensor.shape) != tuple(value.shape):
         tensor.shape = list(value.shape)
@@ -84,14 +91,14 @@ def write(tensor: Any, value: Any) -> None:
         tensor.data[...] = value
 
 
-def around(value: Any) -> Any:
+def around(value: HostTensor) -> Any:
     """A tensor over the memory of `value`, or a copy where OpenVINO can't use that."""
     if type(value) is Packed or value.dtype.hasobject or not (value.size and value.flags.carray):
         return copy_of(value)
     return vendors.openvino().Tensor(value, shared_memory=True)
 
 
-def copy_of(value: Any) -> Any:
+def copy_of(value: HostTensor) -> Tensor:
     """A tensor that owns its memory, so it can grow."""
     if type(value) is Packed:
         element = ELEMENT_NAMES[value.element_type]
@@ -100,6 +107,6 @@ def copy_of(value: Any) -> Any:
     else:
         element = ELEMENT_NAMES[values.element_number(value.dtype)]
     kind = properties.element_type(_OPENVINO_NAMES[element])
-    tensor = vendors.openvino().Tensor(kind, list(value.shape))
+    tensor: Tensor = vendors.openvino().Tensor(kind, list(value.shape))
     write(tensor, value)
     return tensor
