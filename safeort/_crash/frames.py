@@ -9,7 +9,7 @@ from typing import NamedTuple
 MAX_FRAMES = 64
 
 # Libraries that abort, throw, copy and wait on behalf of their callers.
-_GO_BETWEENS = (
+_SYSTEM_LIBRARIES = (
     r"lib(c|m|pthread|gcc_s|stdc\+\+|c\+\+|c\+\+abi)[.-]|ld-linux|linux-vdso|libsystem_"
     r"|(ntdll|kernel32|kernelbase|ucrtbased?|msvcrt|vcruntime\w+|msvcp\w+)\.dll"
 )
@@ -34,7 +34,7 @@ class Frame(NamedTuple):
 def summarise(frames: Sequence[Frame]) -> Evidence:
     """The innermost library is blamed, unless it only acted for its caller."""
     modules = [frame.module for frame in frames if frame.module]
-    callers = [module for module in modules if not re.match(_GO_BETWEENS, module, re.IGNORECASE)]
+    callers = [name for name in modules if not re.match(_SYSTEM_LIBRARIES, name, re.IGNORECASE)]
     module = _tidy((callers or modules or [""])[0])
     return Evidence(module, tuple(map(str, frames[:MAX_FRAMES])))
 

@@ -15,9 +15,11 @@ import ctypes
 import faulthandler
 import functools
 import mmap
+import operator
 import os
 import signal
 import struct
+from collections.abc import Callable
 
 from safeort._crash.frames import MAX_FRAMES
 from safeort._crash.machine_code import (
@@ -64,6 +66,8 @@ def enter_thread() -> int:
 
 
 class _SpareStack:
+    _withdraw: Callable[[], object] = int  # does nothing, if __init__ fails
+
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _STACK_SIZE, mmap.MAP_PRIVATE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
@@ -72,9 +76,7 @@ class _SpareStack:
         use(struct.pack("PNN", start, *on), None)
         self._withdraw = functools.partial(use, struct.pack("PNN", 0, *off), None)
 
-    def __del__(self) -> None:
-        if withdraw := vars(self).get("_withdraw"):
-            withdraw()
+    __del__ = property(operator.attrgetter("_withdraw"))
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from safeort._base import sync
 from safeort._crash import dumps
 from safeort._crash.frames import Evidence, summarise
 from safeort._crash.windows_debugging import Debuggee
-from safeort._crash.windows_handlers import Config, Line
+from safeort._crash.windows_handlers import Config, Mailbox
 from safeort._system.descriptors import Descriptor
 
 _PATIENCE = 5  # seconds that the caller waits for the debugging library
@@ -34,19 +34,19 @@ class Collector:
     def __init__(self, dump_dir: str | None) -> None:
         self._dump_dir = os.path.abspath(dump_dir) if dump_dir else None
         self._found, self._finished = Evidence(), sync.Latch()
-        self._line: Line | None = None
+        self._mailbox: Mailbox | None = None
         self._process: Debuggee | None = None
         name = f"safeort-{os.urandom(16).hex()}"
         with contextlib.suppress(OSError):
-            self._line = Line(name)
+            self._mailbox = Mailbox(name)
         seconds = 60 if dump_dir else 10  # for which a worker that has faulted waits for us
-        self.config: Config = {"name": name if self._line else None, "seconds": seconds}
+        self.config: Config = {"name": name if self._mailbox else None, "seconds": seconds}
 
     def attach(self, pid: int) -> None:
         try:
-            if self._line:
+            if self._mailbox:
                 self._process = Debuggee(pid)
-                sync.start_thread("evidence", self._watch, self._line, self._process)
+                sync.start_thread("evidence", self._watch, self._mailbox, self._process)
         except (OSError, RuntimeError):  # the second is a lack of threads
             self.close()
 
@@ -65,25 +65,25 @@ class Collector:
                 found.append(summarise(process.stack_of_thread(thread_id)))
             finished.set()
 
-        line, process = self._line, self._process
-        if line and process:
+        mailbox, process = self._mailbox, self._process
+        if mailbox and process:
             with contextlib.suppress(RuntimeError):
-                sync.start_thread("evidence", look, process, thread_id or line.note.main_thread)
+                sync.start_thread("evidence", look, process, thread_id or mailbox.note.main_thread)
                 finished.wait(_PATIENCE)
         return found[-1]
 
     def close(self) -> None:
         """The handles close with their last user, which may be one of our threads."""
-        line, self._line, self._process = self._line, None, None
-        if line:
-            _set_event(line.examined)
+        mailbox, self._mailbox, self._process = self._mailbox, None, None
+        if mailbox:
+            _set_event(mailbox.examined)
 
-    def _watch(self, line: Line, process: Debuggee) -> None:
+    def _watch(self, mailbox: Mailbox, process: Debuggee) -> None:
         with contextlib.suppress(OSError):
-            handles = [line.examined, process.handle, line.faulted]
+            handles = [mailbox.examined, process.handle, mailbox.faulted]
             if _winapi.WaitForMultipleObjects(handles, False, _winapi.INFINITE) == 2:
-                self._examine(process, line.note.faulting_thread, line.note.exception)
-        _set_event(line.examined)
+                self._examine(process, mailbox.note.faulting_thread, mailbox.note.exception)
+        _set_event(mailbox.examined)
         self._finished.set()
 
     def _examine(self, process: Debuggee, thread_id: int, exception: int) -> None:

@@ -21,7 +21,7 @@ from safeort._base import sync
 from safeort._crash.frames import MAX_FRAMES, Frame
 from safeort._crash.machine_code import architecture
 
-_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # our own, so its prototypes are too
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # private, as are prototypes set on it
 _kernel32.OpenThread.restype = c_void_p
 
 _THREAD_ACCESS = 0x004A  # to suspend it, read its registers and ask whose it is
@@ -153,18 +153,16 @@ class Debuggee:
 
     def _walk(self, thread: c_void_p, context: _Context) -> list[Frame]:
         library, frames = _dbghelp(), list[Frame]()
-        state = (
-            c_uint64 * 64
-        )()  # STACKFRAME64, which begins with pairs of an address and its kind
+        # STACKFRAME64, which begins with pairs of an address and its kind.
+        state = (c_uint64 * 64)()
         for index, register in ((0, _CPU.pc), (4, _CPU.fp), (6, _CPU.sp)):
             state[index], state[index + 1] = context[register], 3 << 32  # AddrModeFlat
         helpers = None, library.SymFunctionTableAccess64, library.SymGetModuleBase64, None
         while len(frames) < MAX_FRAMES:
-            if not library.StackWalk64(
+            stepped = library.StackWalk64(
                 _CPU.machine, self._process, thread, state, context.pointer, *helpers
-            ):
-                break
-            if not state[0]:
+            )
+            if not (stepped and state[0]):
                 break
             # A return address may lie in the next function, after a call to one that never returns.
             frames.append(self._frame(state[0] - bool(frames)))

@@ -29,7 +29,7 @@ from safeort._crash.machine_code import (
 )
 from safeort._system import native
 
-_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # our own, so its prototypes are too
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # private, as are prototypes set on it
 _kernel32.CreateEventW.restype = _kernel32.CreateMutexW.restype = c_void_p
 _FOR_EVER = 0xFFFFFFFF
 _installing = sync.Lock()
@@ -46,7 +46,7 @@ class Note(ctypes.Structure):
     )
 
 
-class Line:
+class Mailbox:
     """The objects that host and worker share. Whichever asks first for a name creates them."""
 
     faulted = examined = 0
@@ -68,7 +68,7 @@ class Line:
 
 
 class Config(TypedDict):
-    name: str | None  # of the `Line` to the host, if there is one
+    name: str | None  # of the `Mailbox` to the host, if there is one
     seconds: int
 
 
@@ -95,16 +95,16 @@ def _call(name: str, *arguments: Value, result: int = 0) -> Call:
 
 class _Handlers:
     def __init__(self, name: str, seconds: int) -> None:
-        line, code = Line(name), Routines()
-        native.leak(line)
-        line.note.main_thread = _thread.get_native_id()
-        note = ctypes.addressof(line.note)
+        mailbox, code = Mailbox(name), Routines()
+        native.leak(mailbox)
+        mailbox.note.main_thread = _thread.get_native_id()
+        note = ctypes.addressof(mailbox.note)
         self._print_python_stack = code.data(bytes(8))
         # Taken and never released, so that the first thread to fault is the one that is reported.
         first = _kernel32.CreateMutexW(None, False, None) or 0
         lock = _call("WaitForSingleObject", first, _FOR_EVER)
         sign = _call("GetCurrentThreadId", result=note + Note.faulting_thread.offset)
-        wait = _call("SignalObjectAndWait", line.faulted, line.examined, seconds * 1000, 0)
+        wait = _call("SignalObjectAndWait", mailbox.faulted, mailbox.examined, seconds * 1000, 0)
         # 1 is EXCEPTION_EXECUTE_HANDLER, which ends the process with the exception's code.
         self._on_exception = code.add(lock, sign, Write(note, Argument(0)), wait, then=1)
         print_python_stack = Call(Read(self._print_python_stack), (Argument(0),))

@@ -16,7 +16,7 @@ _FIELDS = (
 
 def doctor(*, timeout: float | None = None, refresh: bool = False) -> dict[str, Any]:
     """The report of `safeort doctor --json`, as plain data. It takes what `devices` takes."""
-    return report(survey(arguments.seconds("timeout", timeout), refresh, lambda _: None))
+    return report(survey(arguments.seconds("timeout", timeout), refresh))
 
 
 def report(devices: list[Finding]) -> dict[str, Any]:

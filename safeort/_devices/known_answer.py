@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from safeort._model.files.onnx_file import varint
 from safeort._model.recipe import Plan, Recipe
 from safeort._model.settings import Settings
 from safeort._model.values import Array
@@ -29,20 +30,14 @@ FEED = {"x": _X}
 ANSWER = np.maximum(_X @ _W + _B, 0) @ _M
 
 
-def _varint(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-    )
-
-
 def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
     out = b""
     for number, value in fields:
         if isinstance(value, int):
-            out += _varint(number << 3) + _varint(value)
+            out += varint(number << 3) + varint(value)
         else:
             data = value.encode() if isinstance(value, str) else value
-            out += _varint(number << 3 | 2) + _varint(len(data)) + data
+            out += varint(number << 3 | 2) + varint(len(data)) + data
     return out
 
 

@@ -55,7 +55,7 @@ def devices(*, timeout: float | None = None, refresh: bool = False) -> list[Devi
     `timeout` is for each device. Verdicts are cached; `refresh` tries them all again, and
     forgets which models have crashed where.
     """
-    findings = survey(arguments.seconds("timeout", timeout), refresh, lambda _: None)
+    findings = survey(arguments.seconds("timeout", timeout), refresh)
     return [
         DeviceReport(name, v.usable, v.reason, v.status, v.label, v.driver, v.error(name))
         for name, v in findings
@@ -63,7 +63,7 @@ def devices(*, timeout: float | None = None, refresh: bool = False) -> list[Devi
 
 
 def survey(
-    timeout: float | None, refresh: bool, progress: Callable[[Finding], object]
+    timeout: float | None, refresh: bool, progress: Callable[[Finding], object] = lambda _: None
 ) -> list[Finding]:
     wanted = [names.parse(name) for name in names.KNOWN if not name.lower().endswith("auto")]
     wanted += names.plugins() + screening.declared_fake
@@ -76,7 +76,7 @@ def survey(
     failures: list[Exception] = []
 
     def work() -> None:
-        while todo and not failures:
+        while not failures:
             try:
                 name = todo.pop()
             except IndexError:
@@ -125,7 +125,7 @@ def _judge(name: str, timeout: float | None, abort: Switch) -> Verdict:
             return Verdict("crashed" if broken else "absent", reason)
         if screening.among(name, screening.declared_fake):
             return Verdict("usable", label="safeort.testing.fake_device()")
-        # A CPU can't hang on a driver, so a short timeout could only wrong it.
+        # The CPU has no driver to hang in, so a short timeout could only condemn it wrongly.
         patience = timeout if screening.needs_probe(target) else None
         tried.append(probe.judge(target, Settings(), patience, [abort]))
         if tried[-1].usable:

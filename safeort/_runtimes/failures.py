@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from safeort._base.control import Control
 from safeort._base.faults import DeviceFault
 from safeort._base.raw_errors import translate
 from safeort.errors import InferenceError, SafeOrtError
@@ -48,6 +49,15 @@ def take(error: Exception) -> None:
     if package not in ("safeort", "onnxruntime", "openvino", "numpy"):
         raise error
     error.__traceback__ = None
+
+
+def already_explained(error: Exception, *controls: Control | None) -> SafeOrtError | None:
+    """What to raise for a run that one of `controls` stopped, or that safeort itself refused."""
+    take(error)
+    for control in controls:
+        if control is not None and control.stopped():
+            return control.error()
+    return error if isinstance(error, SafeOrtError) else None
 
 
 def run_failure(error: Exception, device: str, *raw: str) -> SafeOrtError:

@@ -116,7 +116,7 @@ class Channel:
         self.token: Any = theirs  # whoever sends this to the worker takes it away
         self._socket = _wrap(self._file)
         self._timeout = 0.0
-        self._just_checked = False  # that the descriptor is ours, by the send that awaits a reply
+        self._just_checked = False  # `send` found the descriptor ours, so `receive` needn't look
         self._limit(_socket.SO_SNDTIMEO, sync.SLICE)
         if sys.platform == "darwin":
             self._socket.setsockopt(_socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)

@@ -20,7 +20,7 @@ from typing import Any
 from safeort._base import sync
 from safeort._system.descriptors import Descriptor
 
-_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # our own, so its prototypes are too
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # private, as are prototypes set on it
 _kernel32.CreateJobObjectW.restype = wintypes.HANDLE
 
 _KILL_ON_JOB_CLOSE = 0x2000
@@ -265,7 +265,7 @@ class Child(_Handles):
 
     def finished(self, operation: _winapi.Overlapped, timeout: float) -> bool:
         """Wait for a read or a write. Raises EOFError if the worker goes first."""
-        handles = [operation.event, self._handle]  # the first wins, so last words are still read
+        handles = [operation.event, self._handle]  # the first wins, so a dead worker's data is read
         woken = _winapi.WaitForMultipleObjects(handles, False, int(timeout * 1000 + 0.999))
         if woken == 1:
             raise EOFError

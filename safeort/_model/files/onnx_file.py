@@ -109,7 +109,7 @@ class OnnxFile:
             found.add((names[7], names[4]))
 
     def signature(self) -> Signature:
-        graph = self._last(self._whole, 7) or (0, 0)
+        graph = self._last(self._whole, 7)
         constants = {self._text(tensor, 8) for tensor in self._all(graph, 5)}
         inputs = [self._port(value) for value in self._all(graph, 11)]
         metadata: dict[str, object] = {
@@ -130,9 +130,9 @@ class OnnxFile:
         )
 
     def _port(self, value: Span) -> Port:
-        tensor = self._last(self._last(value, 2) or (0, 0), 1) or (0, 0)
+        tensor = self._last(self._last(value, 2), 1)
         shape: list[Dimension] = []
-        for dimension in self._all(self._last(tensor, 2) or (0, 0), 1):
+        for dimension in self._all(self._last(tensor, 2), 1):
             size = self._number(dimension, 1)
             known = size is not None and size < 2**63  # some exporters write -1 for "any"
             shape.append(size if known else self._text(dimension, 2) or None)
@@ -234,11 +234,11 @@ class OnnxFile:
         return {self._text(pair, 1): self._text(pair, 2) for pair in self._all(span, number)}
 
     def _text(self, span: Span, number: int) -> str:
-        return self._bytes(self._last(span, number) or (0, 0)).decode(errors="replace")
+        return self._bytes(self._last(span, number)).decode(errors="replace")
 
     def _name(self, span: Span, number: int) -> str:
         """A file's name, which need not be UTF-8."""
-        return self._bytes(self._last(span, number) or (0, 0)).decode(errors="surrogateescape")
+        return self._bytes(self._last(span, number)).decode(errors="surrogateescape")
 
     def _bytes(self, span: Span) -> bytes:
         return bytes(self._data[span[0] : span[1]])
@@ -247,9 +247,10 @@ class OnnxFile:
         found = [v for n, v in self._fields(span) if n == number and isinstance(v, int)]
         return found[-1] if found else None
 
-    def _last(self, span: Span, number: int) -> Span | None:
+    def _last(self, span: Span, number: int) -> Span:
+        """An absent field is an empty one."""
         found = self._all(span, number)
-        return found[-1] if found else None
+        return found[-1] if found else (0, 0)
 
     def _all(self, span: Span, number: int) -> list[Span]:
         return [v for n, v in self._fields(span) if n == number and isinstance(v, tuple)]
@@ -299,10 +300,9 @@ class OnnxFile:
 
 def _header(number: int, size: int) -> bytes:
     """What comes before `size` bytes in the field `number`."""
-    encoded = bytearray()
-    for value in (number << 3 | 2, size):
-        while value > 0x7F:
-            encoded.append(value & 0x7F | 0x80)
-            value >>= 7
-        encoded.append(value)
-    return bytes(encoded)
+    return varint(number << 3 | 2) + varint(size)
+
+
+def varint(number: int) -> bytes:
+    """A number as protobuf encodes it."""
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)

@@ -77,14 +77,14 @@ def find(
             for rival in filter(os.path.isfile, rivals):
                 stamps[rival] = stamp(rival)
                 complete &= os.path.samefile(path, rival)
-            complete &= _stays_put(name, path)
-        if _leaves(name):
+            complete &= _same_without_links(name, path)
+        if _outside(name):
             trouble = f"names a weights file outside its own folder, {name!r}. Save it again."
         if contents.format == "ir" and not found and not least:
             continue  # it has no constants
         if trouble:
             problem = problem or Problem(trouble, _CLASSES)
-            optional = places.supplied is None and contents.format == "onnx" and not _leaves(name)
+            optional = places.supplied is None and contents.format == "onnx" and not _outside(name)
             optional &= os.pardir not in name.split("/")
             complete &= optional and not found and name not in contents.contexts
     return Sources(paths, problem, complete)
@@ -105,12 +105,12 @@ def _candidates(
     return [absolute(os.path.join(folder, name)), *beside], beside[:1]
 
 
-def _leaves(name: str) -> bool:
+def _outside(name: str) -> bool:
     first = os.path.normpath(name).split(os.sep)[0]
     return first in ("", os.pardir) or bool(os.path.splitdrive(name)[0])
 
 
-def _stays_put(name: str, path: str) -> bool:
+def _same_without_links(name: str, path: str) -> bool:
     """Whether `name` would mean the same in a folder without symlinks."""
     if os.name == "nt" or os.pardir not in name.split("/"):
         return True
@@ -121,7 +121,7 @@ def _stays_put(name: str, path: str) -> bool:
 def _check(path: str, least: int) -> str | None:
     with open(path, "rb") as file:
         size, head = os.fstat(file.fileno()).st_size, file.read(sniff.HEAD)
-    # Weights may begin with anything, but a stray page is never just the right length as well.
+    # Real weights may look like a web page by chance, so a file of the right size is trusted.
     if size != least and (verdict := sniff.impostor(head, model=False)):
         trouble = f'needs the weights file "{path}", which {verdict}'
         if 0 < least < size:

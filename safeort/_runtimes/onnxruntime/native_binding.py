@@ -55,10 +55,8 @@ class NativeBinding:
         self._native = native and on_cpu and hasattr(self._binding, "_iobinding")
         self._session = session._sess if self._native else session
         self._direct = self._binding._iobinding if self._native else self._binding
-        self._cpu, self._wrap = (
-            cpu_device(),
-            vendors.onnxruntime_core().OrtValue.ortvalue_from_numpy,
-        )
+        self._cpu = cpu_device()
+        self._wrap = vendors.onnxruntime_core().OrtValue.ortvalue_from_numpy
         self._on_cpu, self._captures, self._copy_limit = on_cpu, captures, copy_limit
         self._keep, self._irregular = keep, irregular
         self._inputs: dict[str, object] = {}  # as they are bound, each with what keeps it alive
@@ -187,7 +185,7 @@ class NativeBinding:
                 results.append(place)
                 continue
             native = natives[index]
-            result = values.content_of(native, keep_alive=False)  # which would keep the session
+            result = values.content_of(native, keep_alive=False)  # a view would keep the session
             if isinstance(result, ndarray) and result.nbytes <= self._copy_limit:
                 result = result.copy()
             else:

@@ -45,11 +45,9 @@ def apply() -> None:
 def withdrawn() -> set[str]:
     """The providers of the libraries that were unregistered, which are still loaded."""
     registered = dict(Environment.settings.plugins)
-    offers = Environment.providers_of.copy().items()
-    gone = {
-        provider for name, providers in offers if name not in registered for provider in providers
-    }
-    gone -= {provider for name in registered for provider in dict(offers).get(name, ())}
+    offers = Environment.providers_of.copy()
+    gone = {provider for providers in offers.values() for provider in providers}
+    gone -= {provider for name in registered for provider in offers.get(name, ())}
     # A wheel's provider needs no registering, so it can't be withdrawn.
     return {provider for provider in gone if not plugin_wheels.find(short_name(provider))}
 

@@ -281,12 +281,8 @@ class OnnxRuntimeBackend(Backend):
     def _failure(
         self, error: Exception, names: Sequence[str], feed: Inputs, control: Control | None
     ) -> SafeOrtError:
-        failures.take(error)
-        for each in (self._closing, control):
-            if each is not None and each.stopped():
-                return each.error()
-        if isinstance(error, SafeOrtError):
-            return error
+        if failure := failures.already_explained(error, self._closing, control):
+            return failure
         self._feeds.check_output_names(names)
         self._feeds.check_shapes(feed)
         if "No corresponding Numpy type" in str(error):

@@ -21,6 +21,7 @@ from safeort._runtimes.openvino.native_types import (
 )
 from safeort._system import native
 
+Tensors = dict[int, Tensor]  # by the index of their input
 Read = Callable[[Request], list[HostTensor]]
 
 
@@ -74,11 +75,7 @@ class Requests:
         return self._own(control) or self._all[0]
 
     def infer(
-        self,
-        tensors: dict[int, Tensor],
-        read: Read,
-        control: Control | None,
-        explain: Callable[[], None],
+        self, tensors: Tensors, read: Read, control: Control | None, explain: Callable[[], None]
     ) -> list[HostTensor]:
         """`explain` raises if a failure was the feed's fault, in which case nothing has run."""
         if self._turn is None:
@@ -92,11 +89,7 @@ class Requests:
         return locked(self._turn, check, self._run, tensors, read, control, explain)
 
     def _run(
-        self,
-        tensors: dict[int, Tensor],
-        read: Read,
-        control: Control | None,
-        explain: Callable[[], None],
+        self, tensors: Tensors, read: Read, control: Control | None, explain: Callable[[], None]
     ) -> list[HostTensor]:
         if self._stopped_halfway and self._recompile is not None:
             began = time.perf_counter()
@@ -148,9 +141,7 @@ class Requests:
         Threads.lost_at_work |= self._stopped_halfway
 
 
-def _fastest_infer(
-    ov: Any, *, share_outputs: bool
-) -> Callable[[Request, dict[int, Tensor]], object]:
+def _fastest_infer(ov: Any, *, share_outputs: bool) -> Callable[[Request, Tensors], object]:
     """The native `infer` under OpenVINO's Python layer, if it takes the arguments that we know."""
     infer = getattr(getattr(getattr(ov, "_pyopenvino", None), "InferRequest", None), "infer", None)
     if infer and "inputs: dict, share_outputs: bool, decode_strings: bool" in (infer.__doc__ or ""):

@@ -147,13 +147,8 @@ class OpenVinoBackend(Backend):
             )
 
     def _failure(self, error: Exception, control: Control | None) -> SafeOrtError:
-        failures.take(error)
-        for each in (self._requests.closing, control):
-            if each is not None and each.stopped():
-                return each.error()
-        if isinstance(error, SafeOrtError):
-            return error
-        return failures.run_failure(error, self.placement.device, "Fail")
+        failure = failures.already_explained(error, self._requests.closing, control)
+        return failure or failures.run_failure(error, self.placement.device, "Fail")
 
     def call(self, method: str, arguments: tuple[object, ...], control: Control | None) -> object:
         if method in ("end_profiling", "get_profiling_start_time_ns"):
