@@ -15,10 +15,11 @@ import ctypes
 import faulthandler
 import functools
 import mmap
+import operator
 import os
 import signal
 import struct
-from typing import Any
+from collections.abc import Callable
 
 from safeort._crash.frames import MAX_FRAMES
 from safeort._crash.machine_code import (
@@ -44,7 +45,7 @@ _STACK_SIZE = 1 << 18
 _thread_state = _thread._local()
 
 
-def install(config: dict[str, Any]) -> None:
+def install(config: dict[str, int | None]) -> None:
     """Call this first on the main thread. Later, any thread can take the signals back with it."""
     faulthandler.enable(2)
     # A C library without `backtrace`, an unknown processor, or a ban on executable memory.
@@ -65,6 +66,8 @@ def enter_thread() -> int:
 
 
 class _SpareStack:
+    _withdraw: Callable[[], object] = int  # does nothing, if __init__ fails
+
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _STACK_SIZE, mmap.MAP_PRIVATE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
@@ -73,9 +76,7 @@ class _SpareStack:
         use(struct.pack("PNN", start, *on), None)
         self._withdraw = functools.partial(use, struct.pack("PNN", 0, *off), None)
 
-    def __del__(self) -> None:
-        if withdraw := vars(self).get("_withdraw"):
-            withdraw()
+    __del__ = property(operator.attrgetter("_withdraw"))
 
 
 @functools.cache

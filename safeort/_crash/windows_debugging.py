@@ -13,15 +13,15 @@ import functools
 import msvcrt
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import c_uint64, c_void_p
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from safeort._base import sync
 from safeort._crash.frames import MAX_FRAMES, Frame
 from safeort._crash.machine_code import architecture
 
-_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # our own, so its prototypes are too
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # private, as are prototypes set on it
 _kernel32.OpenThread.restype = c_void_p
 
 _THREAD_ACCESS = 0x004A  # to suspend it, read its registers and ask whose it is
@@ -69,7 +69,7 @@ class _Context:
 
 
 @functools.cache
-def _dbghelp() -> Any:
+def _dbghelp() -> ctypes.WinDLL:
     library = ctypes.WinDLL("dbghelp", use_last_error=True, winmode=0x800)  # from System32
     library.SymGetModuleBase64.restype = c_uint64
     library.SymFunctionTableAccess64.restype = ctypes.POINTER(ctypes.c_uint32)
@@ -81,7 +81,7 @@ def _check(succeeded: int) -> None:
         raise ctypes.WinError(ctypes.get_last_error())
 
 
-class Process:
+class Debuggee:
     """The methods raise OSError when the system refuses, or the process has gone."""
 
     handle = 0
@@ -92,7 +92,7 @@ class Process:
         self.handle = _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)
         self._process = c_void_p(self.handle)
 
-    def __del__(self, close: Any = _winapi.CloseHandle) -> None:
+    def __del__(self, close: Callable[[int], None] = _winapi.CloseHandle) -> None:
         if self.handle:
             close(self.handle)
 
@@ -153,18 +153,16 @@ class Process:
 
     def _walk(self, thread: c_void_p, context: _Context) -> list[Frame]:
         library, frames = _dbghelp(), list[Frame]()
-        state = (
-            c_uint64 * 64
-        )()  # STACKFRAME64, which begins with pairs of an address and its kind
+        # STACKFRAME64, which begins with pairs of an address and its kind.
+        state = (c_uint64 * 64)()
         for index, register in ((0, _CPU.pc), (4, _CPU.fp), (6, _CPU.sp)):
             state[index], state[index + 1] = context[register], 3 << 32  # AddrModeFlat
         helpers = None, library.SymFunctionTableAccess64, library.SymGetModuleBase64, None
         while len(frames) < MAX_FRAMES:
-            if not library.StackWalk64(
+            stepped = library.StackWalk64(
                 _CPU.machine, self._process, thread, state, context.pointer, *helpers
-            ):
-                break
-            if not state[0]:
+            )
+            if not (stepped and state[0]):
                 break
             # A return address may lie in the next function, after a call to one that never returns.
             frames.append(self._frame(state[0] - bool(frames)))

@@ -6,10 +6,11 @@ which on CUDA needs cuDNN, a library that the user's model may well do without.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from safeort._model.files.onnx_file import varint
 from safeort._model.recipe import Plan, Recipe
 from safeort._model.settings import Settings
 from safeort._model.values import Array
@@ -29,20 +30,14 @@ FEED = {"x": _X}
 ANSWER = np.maximum(_X @ _W + _B, 0) @ _M
 
 
-def _varint(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-    )
-
-
 def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
     out = b""
     for number, value in fields:
         if isinstance(value, int):
-            out += _varint(number << 3) + _varint(value)
+            out += varint(number << 3) + varint(value)
         else:
             data = value.encode() if isinstance(value, str) else value
-            out += _varint(number << 3 | 2) + _varint(len(data)) + data
+            out += varint(number << 3 | 2) + varint(len(data)) + data
     return out
 
 
@@ -78,13 +73,14 @@ def recipe(entries: dict[str, str]) -> Recipe:
     return Recipe.capture(model(), Plan(Settings({}, entries)))
 
 
-def mistake(results: list[Any]) -> str | None:
+def mistake(results: Sequence[object]) -> str | None:
     """What is wrong with a device's results, if anything."""
-    if len(results) != 1 or getattr(results[0], "shape", None) != ANSWER.shape:
+    result = results[0] if len(results) == 1 else None
+    if not isinstance(result, np.ndarray) or result.shape != ANSWER.shape:
         return "it returned wrong numbers: a result of the wrong shape"
-    wrong = ~(np.abs(results[0] - ANSWER) <= 0.1)  # which counts NaN as wrong
+    wrong = ~(np.abs(result - ANSWER) <= 0.1)  # which counts NaN as wrong
     if wrong.any():
-        got, right = results[0][wrong][0], ANSWER[wrong][0]
+        got, right = result[wrong][0], ANSWER[wrong][0]
         return (
             f"it returned wrong numbers: {wrong.sum()} of {wrong.size} in a test model, such as "
             f"{got:g} for {right:g}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from safeort._base.control import Control
 from safeort._base.faults import DeviceFault
 from safeort._base.raw_errors import translate
 from safeort.errors import InferenceError, SafeOrtError
@@ -38,14 +39,25 @@ def describe(error: BaseException) -> str:
 
 
 def take(error: Exception) -> None:
-    """Drop `error`'s frames, which hold native objects. If it is the caller's own, as from a
-    signal handler or a callback, it is not ours to translate, so raise it."""
+    """Take charge of a runtime's error, by dropping its frames, which hold native objects.
+
+    An error from the caller's own code, such as a signal handler, is raised again untouched.
+    """
     package, step = "safeort", error.__traceback__
     while step is not None:
         package, step = str(step.tb_frame.f_globals.get("__name__")).partition(".")[0], step.tb_next
     if package not in ("safeort", "onnxruntime", "openvino", "numpy"):
         raise error
     error.__traceback__ = None
+
+
+def already_explained(error: Exception, *controls: Control | None) -> SafeOrtError | None:
+    """What to raise for a run that one of `controls` stopped, or that safeort itself refused."""
+    take(error)
+    for control in controls:
+        if control is not None and control.stopped():
+            return control.error()
+    return error if isinstance(error, SafeOrtError) else None
 
 
 def run_failure(error: Exception, device: str, *raw: str) -> SafeOrtError:

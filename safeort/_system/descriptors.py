@@ -12,6 +12,7 @@ import functools
 import importlib
 import itertools
 import mmap
+import operator
 import os
 import sys
 from collections.abc import Callable
@@ -78,7 +79,7 @@ else:
     _FIXED = 0x10  # MAP_FIXED, on Linux and macOS alike
 
     @functools.cache
-    def _functions() -> tuple[Any, Any]:
+    def _functions() -> tuple[Callable[..., int], Callable[[int, int], int]]:
         call, undo = native.libc_function("mmap"), native.libc_function("munmap")
         call.restype = ctypes.c_ssize_t
         call.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
@@ -96,16 +97,16 @@ else:
         )
         if got == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return int(got)
+        return got
 
     class _Unmapper:
-        _unmap: Callable[[], object] = int  # if an interrupt comes first
+        _unmap: Callable[[], object] = int  # does nothing, if an interrupt cuts __init__ short
 
         def __init__(self, address: int, size: int) -> None:
             self._unmap = functools.partial(_functions()[1], address, size)
 
-        def __del__(self) -> None:
-            self._unmap()
+        # Python swallows an interrupt that lands in a finalizer, so this one runs only C.
+        __del__ = property(operator.attrgetter("_unmap"))
 
     def map_file(file: Descriptor, size: int, *, shared: bool) -> memoryview:
         """A writable view of a file's start. Unless it is `shared`, writes stay in this process.

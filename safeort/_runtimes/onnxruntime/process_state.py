@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from safeort._base import plugin_wheels, sync, vendors
 from safeort._model.recipe import short_name
 from safeort._model.settings import Environment, ProcessSettings
 from safeort._runtimes.failures import describe
+from safeort._runtimes.onnxruntime.native_types import EpDevice
 from safeort._system import libraries
 from safeort.errors import DeviceUnavailableError
 
@@ -17,7 +17,7 @@ class _State:
     def __init__(self) -> None:
         self.applied = ProcessSettings()
         self.libraries: dict[str, list[str]] = {}  # by path: the providers that each one added
-        self.names: list[str] = []  # onnxruntime never frees one for another library
+        self.names: list[str] = []  # those registered so far: onnxruntime takes each only once
         self.new_locks()
 
     def new_locks(self) -> None:
@@ -45,16 +45,14 @@ def apply() -> None:
 def withdrawn() -> set[str]:
     """The providers of the libraries that were unregistered, which are still loaded."""
     registered = dict(Environment.settings.plugins)
-    offers = Environment.providers_of.copy().items()
-    gone = {
-        provider for name, providers in offers if name not in registered for provider in providers
-    }
-    gone -= {provider for name in registered for provider in dict(offers).get(name, ())}
+    offers = Environment.providers_of.copy()
+    gone = {provider for providers in offers.values() for provider in providers}
+    gone -= {provider for name in registered for provider in offers.get(name, ())}
     # A wheel's provider needs no registering, so it can't be withdrawn.
     return {provider for provider in gone if not plugin_wheels.find(short_name(provider))}
 
 
-def list_devices() -> list[Any]:
+def list_devices() -> list[EpDevice]:
     apply()
     return [d for d in vendors.onnxruntime_core().get_ep_devices() if d.ep_name not in withdrawn()]
 

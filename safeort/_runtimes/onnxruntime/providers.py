@@ -3,35 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import operator
 
 from safeort._base import plugin_wheels, vendors
 from safeort._base.arguments import suggest
-from safeort._model.recipe import (
-    CPU_PROVIDER,
-    DRIVERLESS,
-    Providers,
-    Target,
-    providers_in,
-    short_name,
-)
+from safeort._model.providers import CPU_PROVIDER, DIRECTML, DRIVERLESS, WINML, short_name, traits
+from safeort._model.recipe import Providers, Target
 from safeort._model.settings import Calls
 from safeort._runtimes import inheritance
 from safeort._runtimes.onnxruntime import process_state
+from safeort._runtimes.onnxruntime.native_types import DeviceDescription, EpDevice
 from safeort.errors import DeviceUnavailableError
 
-DIRECTML = "DmlExecutionProvider"
-WINML = "winml"  # not a provider: stands for whichever one Windows ML has for `device_type`
-
-_EXTRAS = {"dml": "directml", "cuda": "gpu", "tensorrt": "gpu", "openvino": "openvino-ep"}
-# Built in, these have one device, and would ignore an index.
-_UNNUMBERED = ("webgpu", "xnnpack", "dnnl", "coreml", "vitisai")
 _ADAPTER_OPTIONS = ("device_id", "performance_preference", "device_filter")
 
 
 def choose(target: Target) -> tuple[Providers, Calls]:
     """The `providers` to pass, or else the calls to make on the options."""
-    named = {name for name, _ in (*target.providers, *providers_in(target.calls))}
+    named = {name for name, _ in target.named_providers}
     if target.calls or named.difference(DRIVERLESS):
         inheritance.load_libraries(named)
     if not target.providers:
@@ -40,7 +29,7 @@ def choose(target: Target) -> tuple[Providers, Calls]:
         return _winml(target.providers[0][1])
     entries = [_resolve(*target.providers[0])]
     for name, options in target.providers[1:]:
-        with contextlib.suppress(DeviceUnavailableError):  # vetting has warned of it
+        with contextlib.suppress(DeviceUnavailableError):  # the caller was warned before the load
             entries.append(_resolve(name, options))
     # Names leave the caller's raw options as they are, so they are used wherever they will do.
     if all(device is None for _, _, device in entries):
@@ -53,11 +42,11 @@ def choose(target: Target) -> tuple[Providers, Calls]:
     )
 
 
-def _resolve(name: str, options: dict[str, str]) -> tuple[str, dict[str, str], Any]:
+def _resolve(name: str, options: dict[str, str]) -> tuple[str, dict[str, str], EpDevice | None]:
     """A provider, its options, and its device unless onnxruntime can find that by the name."""
     ort = vendors.onnxruntime()
     if name in ort.get_available_providers() and name not in process_state.plugged_in():
-        if short_name(name) in _UNNUMBERED and options.get("device_id", "0") != "0":
+        if not traits(name).indexed and options.get("device_id", "0") != "0":
             raise DeviceUnavailableError(f"this build of {name} can't choose a device by its index")
         if name == DIRECTML and options.keys().isdisjoint(_ADAPTER_OPTIONS):
             return name, options | _fastest_adapter(), None
@@ -79,13 +68,13 @@ def _resolve(name: str, options: dict[str, str]) -> tuple[str, dict[str, str], A
     return name, options, None if by_name else device
 
 
-def devices_of(name: str) -> list[Any]:
+def devices_of(name: str) -> list[EpDevice]:
     """A library that is registered twice offers each device twice."""
     found = [device for device in process_state.list_devices() if device.ep_name == name]
     return list({repr((describe_device(d), dict(d.device.metadata))): d for d in found}.values())
 
 
-def pick(devices: list[Any], index: str) -> Any:
+def pick(devices: list[EpDevice], index: str) -> EpDevice | None:
     """The device with that `device_id` by onnxruntime's rules, or else at that position."""
     for device in devices:
         if index in ("", device.ep_options.get("device_id", str(device.device.device_id or ""))):
@@ -112,10 +101,11 @@ def check_present(name: str) -> None:
 def _absent(name: str) -> str:
     ort = vendors.onnxruntime()
     remedy = "" if name in ort.get_all_providers() else suggest(name, ort.get_all_providers())
-    if name == "WebGpuExecutionProvider":
-        remedy = " Add it with `pip install onnxruntime-ep-webgpu`."
-    elif not remedy and short_name(name) in _EXTRAS:
-        remedy = f" Replace it with safeort's `{_EXTRAS[short_name(name)]}` extra."
+    row = traits(name)
+    if row.wheel and name == row.name:
+        remedy = f" Add it with `pip install {row.wheel}`."
+    elif row.extra and not remedy:
+        remedy = f" Replace it with safeort's `{row.extra}` extra."
     offered = ", ".join(ort.get_available_providers())
     return f"the installed onnxruntime has no {name}, only {offered}.{remedy}"
 
@@ -132,7 +122,9 @@ def _winml(options: dict[str, str]) -> tuple[Providers, Calls]:
         absent = f"Windows ML has no installed provider for a {kind}"
         raise DeviceUnavailableError("; ".join([absent, *problems]))
 
-    def rank(device: Any) -> tuple[bool, int]:  # a vendor's own provider, on the fastest adapter
+    def rank(
+        device: EpDevice,
+    ) -> tuple[bool, int]:  # a vendor's own provider, on the fastest adapter
         speed = device.device.metadata.get("DxgiHighPerformanceIndex", 0)
         return device.ep_name == DIRECTML, int(speed)
 
@@ -160,12 +152,11 @@ def _register_catalogue(*, ensure_ready: bool) -> list[str]:
     return problems
 
 
-def kind_of(device: Any) -> str:
+def kind_of(device: EpDevice) -> str:
     return str(device.device.type.name)
 
 
-def describe_device(device: Any) -> dict[str, Any]:
-    """An OrtEpDevice as data that finds the same device in another process."""
+def describe_device(device: EpDevice) -> DeviceDescription:
     hardware = device.device
     return {
         "ep_name": device.ep_name,
@@ -178,23 +169,15 @@ def describe_device(device: Any) -> dict[str, Any]:
     }
 
 
-def find_device(wanted: dict[str, Any]) -> Any:
-    def matches() -> list[Any]:
-        keys = ("ep_name", "ep_options", "type", "vendor_id", "device_id")
+def find_device(wanted: DeviceDescription) -> EpDevice:
+    identity = operator.itemgetter("ep_name", "ep_options", "type", "vendor_id", "device_id")
+
+    def matches() -> list[EpDevice]:
         devices = process_state.list_devices()
-        return [d for d in devices if all(describe_device(d)[k] == wanted[k] for k in keys)]
+        return [d for d in devices if identity(describe_device(d)) == identity(wanted)]
 
     if not matches() and (library := wanted["ep_metadata"].get("library_path")):
         process_state.register(f"safeort-{wanted['ep_name']}", library)
     if not (found := matches()):
         raise DeviceUnavailableError(f"{wanted['ep_name']} offers no such {wanted['type']} here")
     return next((d for d in found if dict(d.ep_metadata) == wanted["ep_metadata"]), found[0])
-
-
-def expected(providers: Providers, calls: Calls) -> list[str]:
-    """The providers that a load should end up with, as far as that is known beforehand."""
-    return [name for name, _ in providers] + [
-        arguments[0] if method == "add_provider" else arguments[0][0]["ep_name"]
-        for method, arguments in calls
-        if method != "set_provider_selection_policy"
-    ]

@@ -8,12 +8,21 @@ from typing import Any
 
 from safeort._base import sync, vendors
 from safeort._base.control import Control, locked
+from safeort._model.values import (
+    HostTensor,
+)
 from safeort._runtimes import failures
 from safeort._runtimes.companions import Companions
-from safeort._runtimes.openvino.core import Process
+from safeort._runtimes.openvino.core import Threads
+from safeort._runtimes.openvino.native_types import (
+    Compiled,
+    Request,
+    Tensor,
+)
 from safeort._system import native
 
-Read = Callable[[Any], list[Any]]
+Tensors = dict[int, Tensor]  # by the index of their input
+Read = Callable[[Request], list[HostTensor]]
 
 
 class Requests:
@@ -25,15 +34,15 @@ class Requests:
 
     def __init__(
         self,
-        compile_model: Callable[[], Any],
+        compile_model: Callable[[], Compiled],
         *,
         on_cpu: bool,
         dynamic: bool | None,
         virtual: bool,
     ) -> None:
         self.closing = Control()
-        self._owned: Companions[Any] = Companions()
-        self._spoiled = False
+        self._owned: Companions[Request] = Companions()
+        self._stopped_halfway = False
         self._adopt(compile_model())
         stateful = self.stateful = bool(self._all[0].query_state())
         if dynamic is None:  # only its ports can tell
@@ -41,7 +50,7 @@ class Requests:
             dynamic = any(port.get_partial_shape().is_dynamic for port in ports)
         fragile, ov = on_cpu and dynamic, vendors.openvino()
         strings = any(port.get_element_type() == ov.Type.string for port in self.compiled.outputs)
-        self._infer = _fastest_infer(ov, share_outputs=not strings)  # sharing those warns
+        self._infer = _fastest_infer(ov, share_outputs=not strings)  # OpenVINO warns if they are
         ranks = [port.get_partial_shape().rank for port in self.compiled.inputs]
         self.scalar_inputs = [i for i, r in enumerate(ranks) if r.is_static and not r.get_length()]
         one_stream = self.compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS") == 1
@@ -50,28 +59,24 @@ class Requests:
         self._turn = sync.Lock() if self._recompile and one_stream else None
         self._cancellable = not stateful and (not fragile or one_stream)
 
-    def _adopt(self, compiled: Any) -> None:
+    def _adopt(self, compiled: Compiled) -> None:
         first = compiled.create_infer_request()
         self.compiled, self._all, self._idle = compiled, [first], [first]
         self._owned.clear()
 
-    def _own(self, control: Control | None) -> Any:
+    def _own(self, control: Control | None) -> Request | None:
         """The request that belongs to this caller alone, if it has one."""
         companion = control and control.companion
         if not companion or not companion.own_state:
             return None
         return self._owned.of(companion, self.compiled.create_infer_request)
 
-    def keeper_of_state(self, control: Control | None) -> Any:
+    def keeper_of_state(self, control: Control | None) -> Request:
         return self._own(control) or self._all[0]
 
     def infer(
-        self,
-        tensors: dict[int, Any],
-        read: Read,
-        control: Control | None,
-        explain: Callable[[], None],
-    ) -> list[Any]:
+        self, tensors: Tensors, read: Read, control: Control | None, explain: Callable[[], None]
+    ) -> list[HostTensor]:
         """`explain` raises if a failure was the feed's fault, in which case nothing has run."""
         if self._turn is None:
             return self._run(tensors, read, control, explain)
@@ -84,18 +89,14 @@ class Requests:
         return locked(self._turn, check, self._run, tensors, read, control, explain)
 
     def _run(
-        self,
-        tensors: dict[int, Any],
-        read: Read,
-        control: Control | None,
-        explain: Callable[[], None],
-    ) -> list[Any]:
-        if self._spoiled and self._recompile is not None:
+        self, tensors: Tensors, read: Read, control: Control | None, explain: Callable[[], None]
+    ) -> list[HostTensor]:
+        if self._stopped_halfway and self._recompile is not None:
             began = time.perf_counter()
             self._adopt(self._recompile())
-            self._spoiled = False
+            self._stopped_halfway = False
             if control is not None and control.deadline is not None:
-                # Or else one timeout would cause the next.
+                # Recompiling is not this run's time. If it were, each timeout would cause another.
                 control.deadline += time.perf_counter() - began
         idle, request = self._idle, self._own(control)
         if request is not None or self.stateful:  # the caller of a stateful model holds the lock
@@ -117,7 +118,7 @@ class Requests:
         except RuntimeError as error:
             failures.take(error)
             explain()
-            self._spoiled = True
+            self._stopped_halfway = True
             raise
         finally:
             idle.append(request)
@@ -129,17 +130,18 @@ class Requests:
             request.cancel()
 
     def close(self) -> None:
-        self._all, self._idle, self.compiled, self._recompile = [], [], None, None
+        self._all, self._idle, self._recompile = [], [], None
+        self.compiled = None  # type: ignore[assignment]  # nothing uses it after a close
         self._owned.clear()
 
     def after_fork(self) -> None:
         native.leak(self.compiled, self._all, self._owned.all(), self._recompile)
-        if self._recompile is not None:  # which would hang here
+        if self._recompile is not None:  # compiling would wait for the threads that are gone
             self._recompile, self._turn, self._cancellable = None, None, False
-        Process.wedged |= self._spoiled
+        Threads.lost_at_work |= self._stopped_halfway
 
 
-def _fastest_infer(ov: Any, *, share_outputs: bool) -> Any:
+def _fastest_infer(ov: Any, *, share_outputs: bool) -> Callable[[Request, Tensors], object]:
     """The native `infer` under OpenVINO's Python layer, if it takes the arguments that we know."""
     infer = getattr(getattr(getattr(ov, "_pyopenvino", None), "InferRequest", None), "infer", None)
     if infer and "inputs: dict, share_outputs: bool, decode_strings: bool" in (infer.__doc__ or ""):
