@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from safeort._api import plugins
 from safeort._api.handle import Handle
 from safeort._base import arguments, sync
+from safeort._engine.events import Event
 from safeort._engine.lease import Ending
 from safeort._engine.slot import Slot
 from safeort._model.settings import Environment as InForce
@@ -23,7 +25,7 @@ class Members:
 
     def admit(self, slot: Slot) -> None:
         self.slots.add(slot)
-        if self.ending is not None:  # closed just too early to see it
+        if self.ending is not None:  # a close on another thread may have missed the new slot
             raise self.ending.error()
 
     def close(self, ending: Ending, timeout: float | None = None, wait: bool = True) -> None:
@@ -68,6 +70,21 @@ class Environment(Handle[Members]):
     def _safeort_describe(self, resource: Members) -> str:
         level, threads, *_ = InForce.settings
         return f"log_severity_level={level} threads={threads}, {len(self.sessions)} sessions"
+
+
+def checked(env: object) -> Environment | None:
+    if not isinstance(env, Environment | None):
+        raise TypeError(f"env must be a safeort.Environment, not {env!r}")
+    return env
+
+
+def new_slot(env: Environment | None, on_event: Callable[[Event], object] | None) -> Slot:
+    """A slot that closes when `env` does."""
+    slot = Slot(on_event)
+    if env is not None:
+        env._safeort_live().admit(slot)
+        slot.environment = env
+    return slot
 
 
 def configure(log_severity_level: int | None, threads: int | None) -> None:

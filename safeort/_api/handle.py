@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -18,8 +18,9 @@ from typing import (
     overload,
 )
 
-from safeort._base import arguments, callers
+from safeort._base import arguments, callers, finalizers
 from safeort._engine.lease import Ending
+from safeort._engine.slot import Slot
 from safeort.errors import ClosedError
 
 T = TypeVar("T")
@@ -103,22 +104,43 @@ class Birth:
             births.append(self)
 
 
-class Handle(Generic[R]):
+def _close_dropped(resource: Resource, ending: Ending, birth: Birth | None) -> None:
+    if resource.ending is not None and resource.ending is not ending:
+        return  # if it has this very ending, an earlier try was interrupted and must be finished
+    resource.close(ending, None, False)
+    if birth is not None and not birth.dropped:
+        birth.dropped = True
+        message = f"The {birth.noun} made at {birth.site} was never closed. Use `with` or close()."
+        warnings.warn(message, ResourceWarning, stacklevel=3)
+
+
+class Handle(finalizers.Finalized, Generic[R]):
     # Prefixed names, because users subclass handles and set attributes of their own.
     _safeort_noun: ClassVar[str]
     # Not a plain attribute, since tools that inspect the class, as mock does, would set it off.
     _safeort_resource: R = shadowable(lambda _: _Gone(None))  # type: ignore[assignment]
     _safeort_birth: Birth | None = None  # None for a handle that nobody is expected to close
     _safeort_quiet: ClassVar[bool] = False
+    _safeort_closes_when_dropped = True  # False if something else owns the resource
 
     def _safeort_own(self, resource: R, *, quiet: bool = False) -> Self:
         previous, state = self._safeort_resource, vars(self)
         state.pop("_safeort_move", None)
         quiet = quiet or self._safeort_quiet
         state["_safeort_birth"] = None if quiet else Birth(self._safeort_noun, resource)
-        state["_safeort_resource"] = resource
+        self._safeort_adopt(resource)
         previous.close(self._safeort_ending("closed"))  # if __init__ was called a second time
         return self
+
+    def _safeort_adopt(self, resource: R) -> None:
+        if self._safeort_closes_when_dropped:
+            birth = self._safeort_birth
+            site = birth.site if birth else "an unknown place"
+            ending = Ending("dropped", self._safeort_noun, site)
+            finalizers.arm(self, functools.partial(_close_dropped, resource, ending, birth))
+        vars(self)["_safeort_resource"] = resource
+        if isinstance(resource, Slot):
+            resource.handle = weakref.ref(self)
 
     def _safeort_live(self) -> R:
         resource = self._safeort_resource
@@ -135,6 +157,7 @@ class Handle(Generic[R]):
         if first is not ending:  # another thread is moving it too
             raise first.error()
         vars(self)["_safeort_resource"] = _Gone(ending)
+        finalizers.disarm(self)
         return resource
 
     def _safeort_blank(self) -> Self:
@@ -161,9 +184,10 @@ class Handle(Generic[R]):
     def move(self) -> Self:
         """Hand ownership to a new handle. Any further use of this one raises MovedError."""
         heir, state = self._safeort_blank(), dict(vars(self))
-        state["_safeort_resource"] = self._safeort_disown()
+        resource = self._safeort_disown()
         state.pop("_safeort_move", None)
         vars(heir).update(state)
+        heir._safeort_adopt(resource)
         return heir
 
     def __enter__(self) -> Self:
@@ -187,14 +211,3 @@ class Handle(Generic[R]):
         if not hasattr(self, "__setstate__"):
             raise TypeError(f"A {self._safeort_noun} can't be copied or pickled. Use move().")
         return super().__reduce_ex__(max(2, protocol))
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        resource, birth = self._safeort_resource, self._safeort_birth
-        if finalizing() or isinstance(resource, _Gone) or resource.ending is not None:
-            return
-        site = birth.site if birth else "an unknown place"
-        resource.close(Ending("dropped", self._safeort_noun, site), None, False)
-        if birth is not None:
-            birth.dropped = True
-            message = f"The {birth.noun} made at {site} was never closed. Use `with` or close()."
-            warnings.warn(message, ResourceWarning, stacklevel=2)

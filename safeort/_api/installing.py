@@ -10,9 +10,8 @@ from typing import Any, Unpack
 
 from safeort import _runtimes
 from safeort._api import plugins
-from safeort._api.keywords import revise
+from safeort._api.keywords import CORE_KEYWORDS, SESSION_KEYWORDS, revise
 from safeort._api.onnxruntime import module
-from safeort._api.onnxruntime.session import KEYWORDS
 from safeort._api.onnxruntime.typed_keywords import Isolation, SessionDefaults
 from safeort._api.options import LoraAdapter
 from safeort._base import arguments, callers, vendors
@@ -35,7 +34,7 @@ def install(
     With `openvino=True`, `openvino.Core` and what comes from it become safeort's too, and
     onnxruntime need not be installed.
     """
-    arguments.reject_unknown("install", session_defaults, KEYWORDS[1:])
+    arguments.reject_unknown("install", session_defaults, SESSION_KEYWORDS)
     arguments.callback("on_event", session_defaults.get("on_event"))
     defaults = {name: value for name, value in session_defaults.items() if value is not None}
     defaults["isolated"] = isolated
@@ -59,7 +58,7 @@ def _install_openvino(defaults: dict[str, Any]) -> None:
     _runtimes.require("openvino")
     from safeort._api.openvino import compiled, core, queue, request
 
-    core.Core._safeort_defaults = {k: v for k, v in defaults.items() if k in core.KEYWORDS}
+    core.Core._safeort_defaults = {k: v for k, v in defaults.items() if k in CORE_KEYWORDS}
     ours = core.Core, core.compile_model, compiled.CompiledModel, request.InferRequest
     replacements = {each.__name__: each for each in (*ours, queue.AsyncInferQueue)}
     first = _replace("openvino", replacements)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 from safeort._api.options import RunOptions, SessionOptions
 from safeort._api.pool import MAX_WORKERS, WorkerPool
@@ -15,48 +16,106 @@ from safeort._engine.referee import host_copy
 from safeort._model.raw_options import read_raw
 from safeort._model.recipe import Plan, PoolSettings, normalize_providers
 from safeort._model.settings import Settings
+from safeort._model.values import Feed
 from safeort.errors import UnsupportedError
 
-LOAD_KEYWORDS = (
-    "sess_options", "providers", "provider_options", "device", "isolated", "workers", "retries",
-    "timeout", "load_timeout", "idle_timeout", "copy_model", "name", "warmup", "on_progress",
-    "enable_fallback", "disabled_optimizers", "read_config_from_model",
-)  # fmt: skip
+
+def _session_settings(name: str, options: object) -> Settings:
+    if options is None:
+        return Settings()
+    if isinstance(options, SessionOptions):
+        return options._safeort_live().settings
+    if vendors.is_raw(options, "SessionOptions"):
+        return read_raw(options, "SessionOptions")
+    hint = " Providers go in providers=." if isinstance(options, list | tuple) else ""
+    raise TypeError(f"{name} must be a SessionOptions, not {options!r:.100}.{hint}")
 
 
-def revise(plan: Plan, given: Mapping[str, Any]) -> Plan:
+def checked_warmup(feed: object) -> Feed | None:
+    """A copy, since it is run again long after the caller has moved on."""
+    if feed is None:
+        return None
+    if not hasattr(feed, "items"):
+        raise TypeError("warmup must be a feed: a dict of arrays by input name")
+    return {name: host_copy(value) for name, value in feed.items()}
+
+
+def _isolation(name: str, isolated: object) -> dict[str, object]:
+    """The fields of a Plan that say which process the model runs in."""
+    private = {"isolated": True, "auto": False, "shared": None, "pool": PoolSettings()}
+    if isinstance(isolated, WorkerPool):
+        pool = isolated._safeort_live().pool
+        origin = Origin(pool.launch)
+        sharing = {"shared": pool, "pool": pool.settings, "origin": origin}
+        return private | sharing | {"workers": pool.settings.size}
+    if isinstance(isolated, str) and isolated.lower() == "auto":
+        return private | {"isolated": False, "auto": True, "workers": 1}
+    if isolated not in (True, False):
+        raise TypeError(f'{name} must be True or False, "auto" or a WorkerPool, not {isolated!r}')
+    return private if isolated else private | {"isolated": False, "workers": 1}
+
+
+def _callback(name: str, value: object) -> object:
+    arguments.callback(name, value)
+    return value
+
+
+def _switch(name: str, value: int | str) -> bool:
+    return int(value) == 1  # onnxruntime's reading, which takes "0" too
+
+
+def _optimizers(name: str, listed: Iterable[str] | None) -> tuple[str, ...]:
+    listed = [listed] if listed and isinstance(listed, str) else listed
+    return tuple(arguments.text("An optimizer", each) for each in listed or ())
+
+
+class _Keyword(NamedTuple):
+    check: Callable[[str, Any], object]  # takes the name and the value; returns what a Plan keeps
+    openvino: bool = False  # whether OpenVINO's Core takes it too
+
+
+# A keyword sets the field of Plan that has its name, except for the first five: see `revise`.
+_TABLE = {
+    "sess_options": _Keyword(_session_settings),
+    "providers": _Keyword(lambda _, value: value),
+    "provider_options": _Keyword(lambda _, value: value),
+    "device": _Keyword(lambda _, value: names.parse_list(value)),
+    "isolated": _Keyword(_isolation, openvino=True),
+    "workers": _Keyword(partial(arguments.integer, low=1, high=MAX_WORKERS), openvino=True),
+    "retries": _Keyword(partial(arguments.integer, low=0, high=1000), openvino=True),
+    "timeout": _Keyword(arguments.seconds, openvino=True),
+    "load_timeout": _Keyword(arguments.seconds, openvino=True),
+    "idle_timeout": _Keyword(arguments.seconds, openvino=True),
+    "copy_model": _Keyword(arguments.flag, openvino=True),
+    "name": _Keyword(lambda k, v: None if v is None else arguments.text(k, v), openvino=True),
+    "warmup": _Keyword(lambda _, feed: checked_warmup(feed)),
+    "on_progress": _Keyword(_callback, openvino=True),
+    "enable_fallback": _Keyword(_switch),
+    "disabled_optimizers": _Keyword(_optimizers),
+    "read_config_from_model": _Keyword(_switch),
+}
+_OWNER_KEYWORDS = ("env", "on_event")  # these belong to the handle, so a swap can't change them
+
+LOAD_KEYWORDS = tuple(_TABLE)
+SESSION_KEYWORDS = (*LOAD_KEYWORDS, *_OWNER_KEYWORDS)
+CORE_KEYWORDS = (*(name for name, row in _TABLE.items() if row.openvino), *_OWNER_KEYWORDS)
+
+
+def revise(plan: Plan, given: Mapping[str, object]) -> Plan:
     """`plan`, with the load keywords in `given` checked and applied."""
-    changes: dict[str, Any] = {}
-    if "sess_options" in given:
-        changes |= {"options": _session_settings(given["sess_options"]), "reloading": False}
-    if given.keys() & {"providers", "provider_options", "device"}:
-        providers = normalize_providers(given.get("providers"), given.get("provider_options"))
-        if given.get("device") is not None and (providers or given.get("provider_options")):
+    changes: dict[str, Any] = {
+        name: row.check(name, given[name]) for name, row in _TABLE.items() if name in given
+    }
+    if "sess_options" in changes:
+        changes |= {"options": changes.pop("sess_options"), "reloading": False}
+    if changes.keys() & {"providers", "provider_options", "device"}:
+        options, devices = changes.pop("provider_options", None), changes.pop("device", None)
+        providers = normalize_providers(changes.get("providers"), options)
+        if given.get("device") is not None and (providers or options):
             raise TypeError("Give device= or providers= (with provider_options=), not both.")
-        changes |= {"providers": providers, "devices": names.parse_list(given.get("device"))}
-    for name in given.keys() & {"timeout", "load_timeout", "idle_timeout"}:
-        changes[name] = arguments.seconds(name, given[name])
-    if "isolated" in given:
-        changes |= {"workers": 1} if plan.shared else {}
-        changes |= _isolation(given["isolated"])
-    if "name" in given:
-        changes["name"] = None if given["name"] is None else arguments.text("name", given["name"])
-    if "warmup" in given:
-        changes["warmup"] = checked_warmup(given["warmup"])
-    if "on_progress" in given:
-        arguments.callback("on_progress", given["on_progress"])
-        changes["on_progress"] = given["on_progress"]
-    if "copy_model" in given:
-        changes["copy_model"] = arguments.flag("copy_model", given["copy_model"])
-    for name, low, high in (("workers", 1, MAX_WORKERS), ("retries", 0, 1000)):
-        if name in given:
-            changes[name] = arguments.integer(name, given[name], low, high)
-    for name in given.keys() & {"enable_fallback", "read_config_from_model"}:
-        changes[name] = int(given[name]) == 1  # onnxruntime's reading, which takes "0" too
-    if "disabled_optimizers" in given:
-        listed = given["disabled_optimizers"] or ()
-        listed = [listed] if isinstance(listed, str) else listed
-        changes["disabled_optimizers"] = tuple(arguments.text("An optimizer", n) for n in listed)
+        changes |= {"providers": providers, "devices": devices}
+    if isolation := changes.pop("isolated", None):
+        changes = ({"workers": 1} if plan.shared else {}) | isolation | changes
     plan = plan._replace(**changes, setup=())
     if plan.shared is not None:
         if plan.workers not in (1, plan.pool.size):
@@ -70,41 +129,7 @@ def revise(plan: Plan, given: Mapping[str, Any]) -> Plan:
     return plan
 
 
-def _session_settings(options: Any) -> Settings:
-    if options is None:
-        return Settings()
-    if isinstance(options, SessionOptions):
-        return options._safeort_live().settings
-    if vendors.is_raw(options, "SessionOptions"):
-        return read_raw(options, "SessionOptions")
-    hint = " Providers go in providers=." if isinstance(options, list | tuple) else ""
-    raise TypeError(f"sess_options must be a SessionOptions, not {options!r:.100}.{hint}")
-
-
-def checked_warmup(feed: Any) -> dict[str, Any] | None:
-    """A copy, since it is run again long after the caller has moved on."""
-    if feed is None:
-        return None
-    if not hasattr(feed, "items"):
-        raise TypeError("warmup must be a feed: a dict of arrays by input name")
-    return {name: host_copy(value) for name, value in feed.items()}
-
-
-def _isolation(isolated: Any) -> dict[str, Any]:
-    private = {"isolated": True, "auto": False, "shared": None, "pool": PoolSettings()}
-    if isinstance(isolated, WorkerPool):
-        pool = isolated._safeort_live().pool
-        origin = Origin(pool.launch)
-        sharing = {"shared": pool, "pool": pool.settings, "origin": origin}
-        return private | sharing | {"workers": pool.settings.size}
-    if isinstance(isolated, str) and isolated.lower() == "auto":
-        return private | {"isolated": False, "auto": True, "workers": 1}
-    if isolated not in (True, False):
-        raise TypeError(f'isolated must be True or False, "auto" or a WorkerPool, not {isolated!r}')
-    return private if isolated else private | {"isolated": False, "workers": 1}
-
-
-def control_for(run_options: Any, timeout: object, plan: Plan) -> Control:
+def control_for(run_options: object, timeout: object, plan: Plan) -> Control:
     """`timeout` overrides the session's; infinity lifts it."""
     limit = plan.timeout if timeout is None else arguments.seconds("timeout", timeout, zero=True)
     control = Control(limit)

@@ -49,7 +49,8 @@ def _folders(tmp_path, monkeypatch):
 def options(library=safeort, entries=(), **values):
     made = library.SessionOptions()
     if library is safeort:
-        made._safeort_birth = None  # nothing to close
+        with made:
+            made = pickle.loads(pickle.dumps(made))  # such a copy needs no closing
     for entry in dict(entries).items():
         made.add_session_config_entry(*entry)
     for name, value in values.items():

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from safeort._api.handle import Handle, Resource, shadowable
 from safeort._api.keywords import control_for
 from safeort._api.onnxruntime.port_names import Names
-from safeort._base import sync
+from safeort._base import finalizers, sync
 from safeort._base.control import Control
 from safeort._engine.calls import Call, Run
 from safeort._engine.gate import SHUT
@@ -118,14 +117,17 @@ class Runnable(Handle[S]):
         return f"{label}, generation {current.number}, {model.device or 'not loaded yet'}, {mode}"
 
 
-class Borrow:
-    """One generation, kept."""
+class Borrow(finalizers.Finalized):
+    """A hold on one generation of a session's model."""
 
     def __init__(
         self, slot: Slot, owner: object, held: Lease | None = None, *, queued: bool = False
     ) -> None:
         self._slot = slot
+        holds: list[Lease] = []  # armed first, so that no interrupt can leave the hold unowned
+        finalizers.arm(self, functools.partial(_release_dropped, slot, holds))
         self.current = held or slot.borrow(queued=queued)
+        holds.append(self.current)
         self.perform = self.current.perform  # a model is never retired under its holder
         self._owner = owner  # so that a borrow outlives the last other reference to its session
 
@@ -141,10 +143,11 @@ class Borrow:
         self._slot.release(self.current, wait, sync.deadline_in(timeout))
         self._owner = None
 
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # An interrupt may have come before a handle owned this, or in the middle of `close`.
-        if not finalizing() and hasattr(self, "current") and self._slot.holds(self.current):
-            self._slot.release(self.current, wait=False)
+
+def _release_dropped(slot: Slot, holds: list[Lease]) -> None:
+    """An interrupt may have come before a handle owned the Borrow, or in the middle of `close`."""
+    for held in filter(slot.holds, holds):
+        slot.release(held, wait=False)
 
 
 class ModelRef(Runnable[Borrow]):

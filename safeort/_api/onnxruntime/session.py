@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 import os
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
 import numpy as np
 
-from safeort._api import background
+from safeort._api import background, environment
 from safeort._api.environment import Environment
 from safeort._api.handle import shadowable
-from safeort._api.keywords import LOAD_KEYWORDS, revise
+from safeort._api.keywords import LOAD_KEYWORDS, SESSION_KEYWORDS, revise
 from safeort._api.onnxruntime import swapping
 from safeort._api.onnxruntime.ortvalue import checked_shape
 from safeort._api.onnxruntime.runnable import Borrow, ModelRef, model_ref
@@ -38,7 +37,7 @@ from safeort._model.files.snapshot import ModelSource
 from safeort._model.recipe import Plan, Recipe
 from safeort._model.values import Array
 
-KEYWORDS = ("path_or_bytes", *LOAD_KEYWORDS, "env", "on_event")
+KEYWORDS = ("path_or_bytes", *SESSION_KEYWORDS)
 
 
 class InferenceSession(OnnxRuntimeSurface):
@@ -98,43 +97,15 @@ class InferenceSession(OnnxRuntimeSurface):
     ) -> None:
         arguments.reject_unknown("InferenceSession", onnxruntime_kwargs, KEYWORDS)
         arguments.callback("on_event", on_event)
-        if env is not None and not isinstance(env, Environment):
-            raise TypeError(f"env must be a safeort.Environment, not {env!r}")
-        given = {
-            "sess_options": sess_options,
-            "providers": providers,
-            "provider_options": provider_options,
-            "device": device,
-            "isolated": isolated,
-            "workers": workers,
-            "retries": retries,
-            "timeout": timeout,
-            "load_timeout": load_timeout,
-            "idle_timeout": idle_timeout,
-            "copy_model": copy_model,
-            "name": name,
-            "warmup": warmup,
-            "on_progress": on_progress,
-        }
+        env = environment.checked(env)
+        given = {key: value for key, value in locals().items() if key in LOAD_KEYWORDS}
         plan = revise(Plan(), given | onnxruntime_kwargs)
-        ours = isinstance(sess_options, SessionOptions)
-        cancel = sess_options._safeort_live().switch if ours else None
-        slot = Slot(on_event)
-        if env is not None:
-            env._safeort_live().admit(slot)
-            slot.environment = env
+        cancel = None
+        if isinstance(sess_options, SessionOptions):
+            cancel = sess_options._safeort_live().switch
+        slot = environment.new_slot(env, on_event)
         slot.open(Recipe.capture(path_or_bytes, plan), cancel)
         self._safeort_own(slot)
-
-    def _safeort_own(self, resource: Slot, *, quiet: bool = False) -> Self:
-        resource.handle = weakref.ref(self)
-        return super()._safeort_own(resource, quiet=quiet)
-
-    def move(self) -> Self:
-        """Hand ownership to a new session. Any further use of this one raises MovedError."""
-        heir = super().move()
-        heir._safeort_resource.handle = weakref.ref(heir)
-        return heir
 
     def borrow(self) -> ModelRef:
         """Pin the current generation, so that names, metadata and runs agree across a swap."""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from safeort._api.handle import Handle, Resource
@@ -83,10 +81,7 @@ class Checked(Handle[R]):
     def _safeort_alias(self, other: Checked[R]) -> None:
         """As with OpenVINO's copy constructors, the two then stand for one thing."""
         self._safeort_resource, self._safeort_original = other._safeort_live(), other
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._safeort_original is None and not finalizing():
-            super().__del__()
+        self._safeort_closes_when_dropped = False
 
     def _safeort_live(self) -> R:
         try:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import io
-import weakref
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 from safeort._api.openvino import feeding
 from safeort._api.openvino.checked import Checked, as_runtime_error, control_for, invoke, perform
@@ -47,19 +46,9 @@ class CompiledModel(Checked[Slot]):
         state = self._safeort_state = Companion(own_state=True) if stateful else None
         self._safeort_states = States(functools.partial(invoke, self._safeort_resource, state))
 
-    def _safeort_own(self, resource: Slot, *, quiet: bool = False) -> Self:
-        resource.handle = weakref.ref(self)
-        return super()._safeort_own(resource, quiet=quiet)
-
     def _safeort_describe(self, resource: Slot) -> str:
         model = resource.current.model
         return f"on {model.device}, {'isolated' if model.plan.isolated else 'in-process'}"
-
-    def move(self) -> Self:
-        """Hand ownership to a new handle. Any further use of this one raises MovedError."""
-        heir = super().move()
-        heir._safeort_resource.handle = weakref.ref(heir)
-        return heir
 
     def __call__(
         self,

@@ -5,18 +5,18 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from safeort import _runtimes
-from safeort._api.environment import Environment
-from safeort._api.keywords import revise
+from safeort._api import environment
+from safeort._api.keywords import CORE_KEYWORDS, revise
 from safeort._api.openvino.checked import as_runtime_error, invalid, unsupported
 from safeort._api.openvino.compiled import CompiledModel, open_compiled
 from safeort._api.openvino.devices import VIRTUAL, Choice, Devices, is_fake
 from safeort._base import arguments, vendors
 from safeort._base.control import Control
 from safeort._base.raw_errors import also
-from safeort._engine.slot import Slot
+from safeort._engine.events import Event
 from safeort._model.files import in_memory
 from safeort._model.files.snapshot import Snapshot
 from safeort._model.recipe import Plan, Recipe, Target
@@ -25,13 +25,6 @@ from safeort._runtimes import inheritance
 from safeort._runtimes.openvino import compiling, core, properties
 from safeort.errors import ModelLoadError, SafeOrtError
 
-if TYPE_CHECKING:
-    from safeort._engine.events import Event
-
-KEYWORDS = (
-    "isolated", "workers", "retries", "timeout", "load_timeout", "idle_timeout", "copy_model",
-    "env", "on_event", "name", "on_progress",
-)  # fmt: skip
 _QUERY_TIMEOUT = 60.0
 _Config = Mapping[str, Any] | None
 
@@ -47,15 +40,13 @@ class Core:
     _safeort_defaults: ClassVar[dict[str, Any]] = {}  # from install()
 
     def __init__(self, xml_config_file: str | os.PathLike[str] = "", **settings: Any) -> None:
-        arguments.reject_unknown("Core", settings, KEYWORDS)
+        arguments.reject_unknown("Core", settings, CORE_KEYWORDS)
         if os.fspath(xml_config_file):
             raise _no_plugins()
         settings = Core._safeort_defaults | settings
         self._safeort_on_event: Callable[[Event], object] | None = settings.get("on_event")
         arguments.callback("on_event", self._safeort_on_event)
-        self._safeort_env: Environment | None = settings.get("env")
-        if self._safeort_env is not None and not isinstance(self._safeort_env, Environment):
-            raise TypeError(f"env must be a safeort.Environment, not {self._safeort_env!r}")
+        self._safeort_env = environment.checked(settings.get("env"))
         self._safeort_plan = revise(Plan(), settings)
         self._safeort_calls: Calls = ()
         self._safeort_caches: dict[str | None, str] = {}  # by device, and under None for all
@@ -266,10 +257,7 @@ class Core:
 
     def _safeort_open(self, recipe: Recipe) -> CompiledModel:
         try:
-            slot = Slot(self._safeort_on_event)
-            if self._safeort_env is not None:
-                self._safeort_env._safeort_live().admit(slot)
-                slot.environment = self._safeort_env
+            slot = environment.new_slot(self._safeort_env, self._safeort_on_event)
             slot.open(recipe)
         except SafeOrtError as error:
             raise as_runtime_error(error) from error.__cause__

@@ -76,7 +76,9 @@ class Request:
         self._bound: set[int] = set()  # inputs whose tensor the caller set or asked for
         self._shared: set[int] = set()  # inputs that lie in an array of the caller's
         self._outputs: dict[int, Any] = {}
-        self._running: dict[int, Control] = {}  # a dict, for its atomic setdefault
+        # A run claims the request by entering its control here, inside a `try`. Taking it out is
+        # one C call, made first in the handler, so that no interrupt can leave the request busy.
+        self._running: dict[Control, None] = {}
 
     def close(self, ending: Ending, timeout: float | None = None, wait: bool = True) -> None:
         self.ending = self.ending or ending
@@ -89,7 +91,8 @@ class Request:
     # Tensors.
 
     def check_idle(self) -> None:
-        if self._running and not self._left_in_the_parent():
+        self._forget_a_run_lost_in_a_fork()
+        if self._running:
             raise _busy()
 
     def tensor(self, ports: Ports, index: int) -> Any:
@@ -146,7 +149,7 @@ class Request:
         except InferenceError as error:
             raise _explained(error, control) from error.__cause__
         finally:
-            self._end(control)
+            self._running.pop(control, None)
 
     def start(
         self,
@@ -178,7 +181,7 @@ class Request:
                     self._store(outputs, call, job.control, took)
                 finally:
                     job.thread = sync.get_ident()
-                    self._end(job.control)  # the callback may start the next run
+                    self._running.pop(job.control, None)  # the callback may start the next run
                 if callback is not None:
                     callback(handle, self)
             except BaseException as failure:
@@ -199,13 +202,13 @@ class Request:
                 line.join(job)
             background.submit(self.slot, call, job.control, done)
         except BaseException as error:
+            self._running.pop(job.control, None)
             if self.job is job:
                 job.control.stop("terminate")
                 job.finished.set()
                 job.ran.set()
                 if line is not None:  # a job from another thread may be ready behind this one
                     sync.soon("job", line.advance)
-            self._end(job.control)
             raise as_runtime_error(error) from error.__cause__
 
     def wait(self, timeout: float) -> bool:
@@ -222,7 +225,7 @@ class Request:
         return False
 
     def cancel(self) -> None:
-        for control in list(self._running.values()):
+        for control in list(self._running):
             control.stop("terminate")
 
     def invoke(self, method: str, *arguments: Any) -> Any:
@@ -237,10 +240,11 @@ class Request:
     def _begin(self, control: Control, inputs: Any, share: bool) -> Run:
         ports = self.shape.inputs
         given = feeding.gather(ports, inputs)
-        self._left_in_the_parent()
+        self._forget_a_run_lost_in_a_fork()
         if self.states.lent:
             self.states.write_back()
-        if self._running.setdefault(0, control) is not control:
+        self._running[control] = None
+        if len(self._running) > 1:
             raise _busy()
         if len(given) < len(ports.natives):  # with none at all, the last run is repeated
             feeding.require(ports, [*given, *(self._bound if given else self._inputs)])
@@ -282,16 +286,11 @@ class Request:
             elif value is not offers[index]:
                 tensors.write(held, value)
 
-    def _end(self, control: Control) -> None:
-        if self._running.get(0) is control:
-            self._running.clear()
-
-    def _left_in_the_parent(self) -> bool:
+    def _forget_a_run_lost_in_a_fork(self) -> None:
+        """Its thread stayed in the parent, so it never gives up its claim. `Job.wait` notices."""
         job = self.job
-        if job is None or self._running.get(0) is not job.control or not job.wait(0):
-            return False
-        self._end(job.control)
-        return True
+        if job is not None and job.control in self._running and job.wait(0):
+            self._running.pop(job.control, None)
 
 
 def _blank(ports: Ports, index: int) -> Any:
