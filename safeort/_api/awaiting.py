@@ -6,6 +6,7 @@ import contextlib
 import math
 import sys
 from abc import ABC, abstractmethod
+from types import ModuleType
 from typing import Any
 
 
@@ -13,9 +14,9 @@ class Pending(ABC):
     """Made by the task that will wait for it. Only `settle` may be called from another thread."""
 
     def __init__(self) -> None:
-        self._outcome: list[tuple[Any, BaseException | None]] = []
+        self._outcome: list[tuple[object, BaseException | None]] = []
 
-    def settle(self, result: Any, error: BaseException | None) -> None:
+    def settle(self, result: object, error: BaseException | None) -> None:
         self._outcome.append((result, error))
         with contextlib.suppress(RuntimeError):  # the loop has ended
             self._wake()
@@ -57,7 +58,7 @@ class _Asyncio(Pending):
 
 
 class _Trio(Pending):
-    def __init__(self, trio: Any) -> None:
+    def __init__(self, trio: ModuleType) -> None:
         super().__init__()
         self._trio, self._token = trio, trio.lowlevel.current_trio_token()
         self._event = trio.Event()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from safeort._api import awaiting
@@ -14,6 +14,7 @@ from safeort._base.logs import log
 from safeort._engine.calls import Run
 from safeort._engine.lease import Ending, Lease
 from safeort._engine.slot import Slot
+from safeort._model.values import Feed
 from safeort._runtimes.feeds import Feeds
 from safeort.errors import InferenceError
 
@@ -21,9 +22,10 @@ T = TypeVar("T")
 Done = Callable[[Any, BaseException | None], object]
 
 
-def _submit(slot: Slot, names: Any, feed: Any, control: Control, done: Done) -> list[None]:
+def _copied(names: Sequence[str] | None, feed: Feed) -> Run:
+    """The caller may change its list and its dict while the run waits in the queue."""
     names = list(names) if isinstance(names, Names | list) else names
-    return submit(slot, Run(names, dict(feed) if hasattr(feed, "items") else feed), control, done)
+    return Run(names, dict(feed) if hasattr(feed, "items") else feed)
 
 
 def submit(slot: Slot, call: Run, control: Control, done: Done) -> list[None]:
@@ -61,23 +63,30 @@ def submit(slot: Slot, call: Run, control: Control, done: Done) -> list[None]:
 
 
 def run_async(
-    slot: Slot, names: Any, feed: Any, callback: Callable[..., object], user_data: Any, options: Any
+    slot: Slot,
+    names: Sequence[str] | None,
+    feed: Feed,
+    callback: Callable[..., object],
+    user_data: object,
+    options: object,
 ) -> None:
     if callback is None:
         raise TypeError("run_async() needs a callback")
     arguments.callback("callback", callback)
     feed = Feeds(slot.read(Lease.signature)).check(feed)  # onnxruntime raises these at once
 
-    def done(results: Any, error: BaseException | None) -> None:
+    def done(results: object, error: BaseException | None) -> None:
         callback(results or [], user_data, "" if error is None else str(error))
 
-    _submit(slot, names, feed, control_for(options, None, slot.current.model.plan), done)
+    submit(slot, _copied(names, feed), control_for(options, None, slot.current.model.plan), done)
 
 
-async def arun(slot: Slot, names: Any, feed: Any, options: Any, timeout: object) -> list[Any]:
+async def arun(
+    slot: Slot, names: Sequence[str] | None, feed: Feed, options: object, timeout: object
+) -> list[Any]:
     control = control_for(options, timeout, slot.current.model.plan)
     pending = awaiting.pending()
-    started = _submit(slot, names, feed, control, pending.settle)
+    started = submit(slot, _copied(names, feed), control, pending.settle)
     try:
         if control.timeout is not None:  # a run that is still queued can't notice its deadline
             await pending.wait(control.timeout)

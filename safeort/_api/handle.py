@@ -11,9 +11,11 @@ from typing import (
     Any,
     ClassVar,
     Generic,
+    Literal,
     NoReturn,
     Protocol,
     Self,
+    SupportsIndex,
     TypeVar,
     overload,
 )
@@ -117,7 +119,8 @@ def _close_dropped(resource: Resource, ending: Ending, birth: Birth | None) -> N
 class Handle(finalizers.Finalized, Generic[R]):
     # Prefixed names, because users subclass handles and set attributes of their own.
     _safeort_noun: ClassVar[str]
-    # Not a plain attribute, since tools that inspect the class, as mock does, would set it off.
+    # A _Gone raises at any attribute. As a plain class attribute it would do so under tools that
+    # inspect the class, as mock does.
     _safeort_resource: R = shadowable(lambda _: _Gone(None))  # type: ignore[assignment]
     _safeort_birth: Birth | None = None  # None for a handle that nobody is expected to close
     _safeort_quiet: ClassVar[bool] = False
@@ -148,7 +151,7 @@ class Handle(finalizers.Finalized, Generic[R]):
             raise resource.ending.error()
         return resource
 
-    def _safeort_ending(self, how: Any) -> Ending:
+    def _safeort_ending(self, how: Literal["closed", "moved"]) -> Ending:
         return Ending(how, self._safeort_noun, callers.call_site())
 
     def _safeort_disown(self, ending: Ending | None = None) -> R:
@@ -207,7 +210,7 @@ class Handle(finalizers.Finalized, Generic[R]):
             state = self._safeort_describe(resource)
         return f"<safeort.{self._safeort_noun} {state}>"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if not hasattr(self, "__setstate__"):
             raise TypeError(f"A {self._safeort_noun} can't be copied or pickled. Use move().")
-        return super().__reduce_ex__(max(2, protocol))
+        return super().__reduce_ex__(max(2, int(protocol)))

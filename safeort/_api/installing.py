@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import sys
 import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
 from safeort import _runtimes
@@ -54,13 +55,13 @@ def uninstall() -> None:
         _restore(package)
 
 
-def _install_openvino(defaults: dict[str, Any]) -> None:
+def _install_openvino(defaults: dict[str, object]) -> None:
     _runtimes.require("openvino")
     from safeort._api.openvino import compiled, core, queue, request
 
     core.Core._safeort_defaults = {k: v for k, v in defaults.items() if k in CORE_KEYWORDS}
     ours = core.Core, core.compile_model, compiled.CompiledModel, request.InferRequest
-    replacements = {each.__name__: each for each in (*ours, queue.AsyncInferQueue)}
+    replacements = *ours, queue.AsyncInferQueue
     first = _replace("openvino", replacements)
     with warnings.catch_warnings(record=True, action="ignore"), contextlib.suppress(ImportError):
         importlib.import_module("openvino.runtime")  # their old home, which went in 2026
@@ -69,47 +70,48 @@ def _install_openvino(defaults: dict[str, Any]) -> None:
         _warn_if_late("openvino", "Core", "the models compiled there")
 
 
-def _install_onnxruntime(defaults: dict[str, Any]) -> None:
+def _install_onnxruntime(defaults: dict[str, object]) -> None:
     _runtimes.require("onnxruntime")
-    from safeort._api.onnxruntime import stand_ins
+    from safeort._api.onnxruntime import drop_ins
 
-    stand_ins.InferenceSession._safeort_defaults = defaults
-    replacements = {
-        "InferenceSession": stand_ins.InferenceSession,
-        "SessionOptions": stand_ins.SessionOptions,
-        "RunOptions": stand_ins.RunOptions,
-        "OrtValue": stand_ins.OrtValue,
-        "IOBinding": stand_ins.IOBinding,
-        "NodeArg": stand_ins.NodeArg,
-        "ModelMetadata": stand_ins.ModelMetadata,
-        "LoraAdapter": LoraAdapter,
+    drop_ins.InferenceSession._safeort_defaults = defaults
+    replacements = (
+        drop_ins.InferenceSession,
+        drop_ins.SessionOptions,
+        drop_ins.RunOptions,
+        drop_ins.OrtValue,
+        drop_ins.IOBinding,
+        drop_ins.NodeArg,
+        drop_ins.ModelMetadata,
+        LoraAdapter,
         # So that workers hear of these too.
-        "get_ep_devices": plugins.get_ep_devices,
-        "register_execution_provider_library": plugins.register_execution_provider_library,
-        "unregister_execution_provider_library": plugins.unregister_execution_provider_library,
-        "set_default_logger_severity": module.set_default_logger_severity,
-        "set_global_thread_pool_sizes": module.set_global_thread_pool_sizes,
-    }
+        plugins.get_ep_devices,
+        plugins.register_execution_provider_library,
+        plugins.unregister_execution_provider_library,
+        module.set_default_logger_severity,
+        module.set_global_thread_pool_sizes,
+    )
     if _replace("onnxruntime", replacements):
         _warn_if_late("onnxruntime", "InferenceSession", "the sessions made there")
 
 
-def _replace(package: str, replacements: dict[str, Any]) -> bool:
-    """False if that has been done already."""
+def _replace(package: str, replacements: Iterable[Callable[..., object]]) -> bool:
+    """Put each in the place of its namesake. False if that has been done already."""
     if package in _originals:
         return False
     originals = _originals[package] = {}
-    for name, replacement in replacements.items():
+    for replacement in replacements:
+        name = replacement.__name__
         originals[name] = getattr(sys.modules[package], name)
         setattr(sys.modules[package], name, replacement)
     return True
 
 
-def _warn_if_late(package: str, chief: str, made: str) -> None:
-    if early := _modules_holding(_originals[package][chief], package):
+def _warn_if_late(package: str, class_name: str, made: str) -> None:
+    if early := _modules_holding(_originals[package][class_name], package):
         callers.warn(
             f"safeort.install() came after {arguments.listing(early)} had imported {package}'s "
-            f"{chief}, so {made} stay raw. Call install() before that."
+            f"{class_name}, so {made} stay raw. Call install() before that."
         )
 
 
@@ -125,7 +127,10 @@ def _restore(package: str) -> None:
 
 def _modules_holding(raw: type, package: str) -> list[str]:
     """The modules that have bound the raw class, or a subclass of it, to a name of their own."""
-    found, wanted = [], {id(cls) for cls in (raw, *raw.__subclasses__())}
+    found, wanted = (
+        [],
+        {id(cls) for cls in (raw, *raw.__subclasses__())},
+    )
     for name, loaded in list(sys.modules.items()):
         if name.partition(".")[0] not in (package, "safeort"):
             try:

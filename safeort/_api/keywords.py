@@ -42,7 +42,7 @@ def checked_warmup(feed: object) -> Feed | None:
 
 def _isolation(name: str, isolated: object) -> dict[str, object]:
     """The fields of a Plan that say which process the model runs in."""
-    private = {"isolated": True, "auto": False, "shared": None, "pool": PoolSettings()}
+    private = dict[str, object](isolated=True, auto=False, shared=None, pool=PoolSettings())
     if isinstance(isolated, WorkerPool):
         pool = isolated._safeort_live().pool
         origin = Origin(pool.launch)

@@ -23,7 +23,7 @@ from safeort._model.settings import (
     GraphOptimizationLevel,
     Settings,
 )
-from safeort._model.values import Adapter, Holder, Packed
+from safeort._model.values import Adapter, Array, Holder, Packed
 from safeort._runtimes import locality
 from safeort.errors import InvalidInputError, ModelLoadError, UnsupportedError
 
@@ -56,7 +56,7 @@ class _Attribute(Generic[T, Given]):
     def __get__(self, options: None, owner: type | None = None) -> Self: ...
     @overload
     def __get__(self, options: _Options, owner: type | None = None) -> T: ...
-    def __get__(self, options: _Options | None, owner: type | None = None) -> Any:
+    def __get__(self, options: _Options | None, owner: type | None = None) -> object:
         if options is None:
             return self
         value = options._safeort_live().settings.values.get(self._name, self._default)
@@ -65,7 +65,7 @@ class _Attribute(Generic[T, Given]):
     def __set__(self, options: _Options, value: Given) -> None:
         options._safeort_set(self._name, self._plain(value))
 
-    def _plain(self, value: Any) -> Any:
+    def _plain(self, value: Any) -> object:
         name, default = self._name, self._default
         if isinstance(default, IntEnum):
             kind = type(default)
@@ -91,7 +91,7 @@ class _Options(Handle[Record]):
     def __init__(self) -> None:
         self._safeort_own(Record(Settings()))
 
-    if not TYPE_CHECKING:  # which would take this as leave to set any attribute
+    if not TYPE_CHECKING:  # a type checker that saw __setattr__ would accept any name
 
         def __setattr__(self, name: str, value: object) -> None:
             cls = type(self)
@@ -108,13 +108,14 @@ class _Options(Handle[Record]):
         record.settings = record.settings._replace(values=record.settings.values | {name: value})
 
     def _safeort_enter(self, key: str, value: str) -> None:
-        record, entry = (
-            self._safeort_live(),
-            {_entry("key", key, 1024): _entry("value", value, None)},
-        )
+        record = self._safeort_live()
+        if not 0 < len(key := arguments.text("A config entry's key", key)) <= 1024:
+            message = "A config entry's key must have from 1 to 1024 characters."
+            raise also(InvalidInputError, message, "RuntimeError")
+        entry = {key: arguments.text("A config entry's value", value)}
         record.settings = record.settings._replace(entries=record.settings.entries | entry)
 
-    def _safeort_call(self, method: str, *given: Any) -> None:
+    def _safeort_call(self, method: str, *given: object) -> None:
         record = self._safeort_live()
         record.settings = record.settings._replace(calls=(*record.settings.calls, (method, given)))
 
@@ -157,14 +158,6 @@ class _Options(Handle[Record]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._safeort_fill(stored.load_settings(stored.check(state)["settings"]), quiet=True)
-
-
-def _entry(what: str, text: object, longest: int | None) -> str:
-    text = arguments.text(f"A config entry's {what}", text)
-    if longest is not None and not 0 < len(text) <= longest:
-        message = f"A config entry's {what} must have from 1 to {longest} characters."
-        raise also(InvalidInputError, message, "RuntimeError")
-    return text
 
 
 class SessionOptions(_Options):
@@ -223,11 +216,11 @@ class SessionOptions(_Options):
         given = _dimension(denotation, size)
         self._safeort_call("add_free_dimension_override_by_denotation", *given)
 
-    def add_initializer(self, name: str, value: Any) -> None:
+    def add_initializer(self, name: str, value: object) -> None:
         """Replace an initializer. The value is copied, once for all sessions."""
         self._safeort_call("add_initializer", arguments.text("name", name), _initializer(value))
 
-    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[object]) -> None:
         """Supply weights that the model expects in another file. The values are copied."""
         pairs = list(zip(names, values, strict=True))
         given = [arguments.text("name", n) for n, _ in pairs], [_initializer(v) for _, v in pairs]
@@ -258,7 +251,9 @@ class SessionOptions(_Options):
         """Add a provider by its full name. Providers are tried in the order of adding."""
         self._safeort_call("add_provider", arguments.text("name", name), _strings(options))
 
-    def add_provider_for_devices(self, devices: Sequence[Any], options: Mapping[str, str]) -> None:
+    def add_provider_for_devices(
+        self, devices: Sequence[object], options: Mapping[str, str]
+    ) -> None:
         """Add the provider of these devices, which come from `get_ep_devices()`."""
         from safeort._runtimes.onnxruntime.providers import describe_device
 
@@ -267,13 +262,13 @@ class SessionOptions(_Options):
         described = [describe_device(device) for device in devices]
         self._safeort_call("add_provider_for_devices", described, _strings(options))
 
-    def set_provider_selection_policy(self, policy: Any) -> None:
+    def set_provider_selection_policy(self, policy: object) -> None:
         """Let onnxruntime choose providers by an `OrtExecutionProviderDevicePolicy`."""
         self._safeort_call(
             "set_provider_selection_policy", arguments.integer("policy", policy, 0, 99)
         )
 
-    def set_provider_selection_policy_delegate(self, delegate: Callable[..., Any]) -> None:
+    def set_provider_selection_policy_delegate(self, delegate: Callable[..., object]) -> None:
         """Let a function of yours choose among the devices. For in-process sessions only."""
         self._safeort_call("set_provider_selection_policy_delegate", delegate)
 
@@ -283,7 +278,7 @@ class SessionOptions(_Options):
         return any(method.removesuffix("_delegate") in PROVIDER_CALLS for method, _ in calls)
 
     def set_ep_context_data_read_func(
-        self, read_func: Callable[..., Any], max_data_size: int
+        self, read_func: Callable[..., object], max_data_size: int
     ) -> None:
         """Let a function of yours read a compiled model's data. For in-process sessions only."""
         self._safeort_call("set_ep_context_data_read_func", read_func, max_data_size)
@@ -369,7 +364,7 @@ def _strings(options: Mapping[str, str]) -> dict[str, str]:
     return {str(key): str(value) for key, value in options.items()}
 
 
-def _initializer(value: Any) -> Any:
+def _initializer(value: object) -> Array | Packed:
     if isinstance(value, Holder):
         value = value._safeort_content
     elif vendors.is_raw(value, "OrtValue"):

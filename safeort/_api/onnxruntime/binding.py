@@ -18,34 +18,36 @@ from safeort._engine.gate import SHUT
 from safeort._engine.lease import Ending, Lease
 from safeort._engine.slot import Slot
 from safeort._model import values
-from safeort._model.values import OnDevice, Packed, Pointer, WorkerTensor
+from safeort._model.values import OnDevice, Packed, Pointer, Value, WorkerTensor
 from safeort._runtimes.feeds import Feeds
 from safeort.errors import InvalidInputError, StaleHandleError
 
-Place = OrtValue | Pointer | OnDevice | None
+Destination = OrtValue | Pointer | OnDevice | None
 
 
 class _Frozen(NamedTuple):
     """What is bound, as the backend takes it. While it stays the same, a run does no binding."""
 
-    outputs: dict[str, Place]
+    outputs: dict[str, Destination]
     call: Run  # which keeps every bound array alive, even if it is unbound during the run
     changes: int
 
 
-class Bound:
+class BindingRecord:
+    """An IOBinding without its handle: what is bound, and the results of its latest run."""
+
     def __init__(self, slot: Slot, owner: object) -> None:
         self.slot = slot
         self.generation = slot.current  # not a hold: a binding doesn't keep its model
         self.feeds = Feeds(slot.read(Lease.signature))
-        self.inputs: dict[str, Any] = {}
-        self.outputs: dict[str, Place] = {}
-        self.changes = 0  # to those two
+        self.inputs: dict[str, object] = {}
+        self.outputs: dict[str, Destination] = {}
+        self.changes = 0  # to `inputs` and `outputs`, so that a run can tell if `_frozen` is stale
         self.lock = sync.Lock()
         self._plain = Control()  # for the runs that have no options and no deadline
         self._plain.plain, self._plain.companion = True, Companion()
         self._frozen: _Frozen | None = None
-        self._latest: tuple[dict[str, Place], Sequence[Any]] | None = None
+        self._latest: tuple[dict[str, Destination], Sequence[Value]] | None = None
         self._wrapped: dict[str, OrtValue] | None = {}
         self._owner = owner
         self._ending: Ending | None = None
@@ -70,7 +72,7 @@ class Bound:
                 f"has been swapped to {self.slot.current.number}. Call session.io_binding() again."
             )
 
-    def run(self, run_options: Any) -> None:
+    def run(self, run_options: object) -> None:
         model, control = self.generation.model, self._plain
         if run_options is not None or model.timeout is not None or control.alone:
             control = control_for(run_options, None, model.plan)
@@ -88,16 +90,19 @@ class Bound:
             raise also(InvalidInputError, str(error), *{*error._raw, "RuntimeError"}) from None
         if results is SHUT:
             self.check_current()
-        if type(results) is list:  # otherwise, each output that has a place is in it
+        if type(results) is list:  # any other sequence means that every place has been filled
             places = (frozen.call.places or {}).values()
             for (name, bound), place, result in zip(
                 frozen.outputs.items(), places, results, strict=True
             ):
                 if result is place or place is None:
                     continue
-                arrays = type(result) is np.ndarray and type(place) is np.ndarray
-                if arrays and (result.shape, result.dtype) == (place.shape, place.dtype):  # type: ignore[union-attr]
-                    place[...] = result  # type: ignore[index]
+                if (
+                    type(result) is np.ndarray
+                    and type(place) is np.ndarray
+                    and (result.shape, result.dtype) == (place.shape, place.dtype)
+                ):
+                    place[...] = result
                 elif (target := _target(bound)) is not None:
                     _fill(name, target, result)
         self._latest, self._wrapped = (frozen.outputs, results), None
@@ -125,7 +130,7 @@ class Bound:
         return wrapped
 
 
-def _target(place: Place) -> OrtValue | None:
+def _target(place: Destination) -> OrtValue | None:
     """What a result must be copied to, if the runtime didn't put it there."""
     if isinstance(place, Pointer) and place.device_type == "cpu":
         view = values.at_address(place.address, place.element_type, place.shape)
@@ -133,16 +138,16 @@ def _target(place: Place) -> OrtValue | None:
     return place if isinstance(place, OrtValue) else None
 
 
-def _wrap(place: Place, result: Any) -> OrtValue:
+def _wrap(place: Destination, result: Value) -> OrtValue:
     if not isinstance(place, Pointer):
         return place if isinstance(place, OrtValue) else OrtValue._safeort_of(result)
     if (view := _target(place)) is None:
         return OrtValue._safeort_of(None)  # it is where the caller asked for it
-    copied = values.bytes_of(view._safeort_content).copy()  # nothing says how long that one lives
+    copied = values.bytes_of(view._safeort_content).copy()  # the caller may free its buffer first
     return OrtValue._safeort_of(values.from_bytes(copied, place.element_type, place.shape))
 
 
-def _fill(name: str, place: OrtValue, result: Any) -> None:
+def _fill(name: str, place: OrtValue, result: Value) -> None:
     got = OrtValue._safeort_of(result)
     if not got.is_tensor() or (got.shape(), got.data_type()) != (place.shape(), place.data_type()):
         message = f"The output {name!r} is {got!r}, which doesn't fit the {place!r} bound to it."
@@ -150,7 +155,7 @@ def _fill(name: str, place: OrtValue, result: Any) -> None:
     place.update_inplace(got)
 
 
-class IOBinding(Handle[Bound]):
+class IOBinding(Handle[BindingRecord]):
     """onnxruntime's IOBinding. It belongs to one session and one generation.
 
     It keeps what is bound alive, its runs go one at a time, and each run's results are new unless
@@ -159,37 +164,44 @@ class IOBinding(Handle[Bound]):
 
     _safeort_noun = "IOBinding"
 
-    def __init__(self, session: Any) -> None:
-        slot = session._safeort_live() if isinstance(session, Handle) else None
-        if not isinstance(slot, Slot):
+    def __init__(self, session: object) -> None:
+        if not isinstance(session, Handle) or not isinstance(slot := session._safeort_live(), Slot):
             raise TypeError(f"IOBinding needs a safeort session, not {type(session).__name__}")
-        self._safeort_own(Bound(slot, session), quiet=session._safeort_birth is None)
+        self._safeort_own(BindingRecord(slot, session), quiet=session._safeort_birth is None)
 
-    def _safeort_current(self) -> Bound:
+    def _safeort_current(self) -> BindingRecord:
         bound = self._safeort_live()
         bound.check_current()
         return bound
 
-    def _safeort_bind_input(self, name: str, value: Any) -> None:
+    def _safeort_bind_input(self, name: str, value: object) -> None:
         bound = self._safeort_current()
         bound.feeds.check_one(name, value)
         bound.inputs[name] = value
         bound.changes += 1
 
-    def _safeort_bind_output(self, name: str, place: Any) -> None:
+    def _safeort_bind_output(self, name: str, place: Destination) -> None:
         bound = self._safeort_current()
         bound.feeds.check_output_names([name])
         bound.outputs[name] = place
         bound.changes += 1
 
-    def _safeort_pointer(self, name: str, *fields: Any) -> Pointer | OrtValue:
-        device_type, device_id, element_type, shape, address = fields
+    def _safeort_pointer(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: object,
+        shape: Sequence[int] | None,
+        address: int,
+    ) -> Pointer | OrtValue:
         if element_type is None or shape is None:
             raise ValueError("`element_type` and `shape` are to be provided with `buffer_ptr`")
         sizes = checked_shape(shape)
         address = arguments.integer("buffer_ptr", address, int(all(sizes)), 2**64 - 1)
         number = values.element_number(element_type)
-        # A value knows best where it is: after a fall back, one made for a GPU is on the CPU.
+        # The value's own device overrides `device_type`: after a fall back, a value that was made
+        # for a GPU is on the CPU.
         value = known_by(address)
         if value is not None and {value.device_name(), device_type.lower()} != {"cpu"}:
             if (value.shape(), value.element_type()) == (list(sizes), number):
@@ -203,7 +215,7 @@ class IOBinding(Handle[Bound]):
             raise also(InvalidInputError, message, "RuntimeError")
         return Pointer(device_type.lower(), device_id, number, sizes, address)
 
-    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+    def bind_cpu_input(self, name: str, arr_on_cpu: object) -> None:
         """Bind an array to an input. Each run reads what the array then holds."""
         self._safeort_bind_input(name, arr_on_cpu)
 
@@ -216,7 +228,7 @@ class IOBinding(Handle[Bound]):
         name: str,
         device_type: str,
         device_id: int,
-        element_type: Any,
+        element_type: object,
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
@@ -232,7 +244,7 @@ class IOBinding(Handle[Bound]):
         name: str,
         device_type: str = "cpu",
         device_id: int = 0,
-        element_type: Any = None,
+        element_type: object = None,
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
@@ -240,7 +252,7 @@ class IOBinding(Handle[Bound]):
 
         `buffer_ptr` has the same rules as in `bind_input`.
         """
-        place: Place = None
+        place: Destination = None
         if buffer_ptr is not None:
             fields = device_type, device_id, element_type, shape, buffer_ptr
             place = self._safeort_pointer(name, *fields)
@@ -301,6 +313,6 @@ class IOBinding(Handle[Bound]):
         """Only checks the binding: every run synchronizes its outputs."""
         self._safeort_current()
 
-    def _safeort_describe(self, resource: Bound) -> str:
+    def _safeort_describe(self, resource: BindingRecord) -> str:
         number = resource.generation.number
         return f"generation {number}, {list(resource.inputs)} -> {list(resource.outputs)}"

@@ -3,7 +3,7 @@
 They are declared here so that a type checker can tell them from a misspelling.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 __all__ = [
     "AdapterFormat", "ModelCompiler", "ModelPackage", "ModelPackageComponentContext",
@@ -25,10 +25,13 @@ if TYPE_CHECKING:
     class _AnyMember(type):
         def __getattr__(cls, name: str) -> Any: ...
 
+    class _Function(Protocol):
+        def __call__(self, *arguments: object, **keywords: object) -> Any: ...
+
     class _Untyped(metaclass=_AnyMember):
-        def __init__(self, *arguments: Any, **keywords: Any) -> None: ...
+        def __init__(self, *arguments: object, **keywords: object) -> None: ...
         def __getattr__(self, name: str) -> Any: ...
-        def __setattr__(self, name: str, value: Any) -> None: ...
+        def __setattr__(self, name: str, value: object) -> None: ...
 
     class AdapterFormat(_Untyped): ...
 
@@ -89,17 +92,17 @@ if TYPE_CHECKING:
     class SparseTensor(_Untyped): ...
 
     capi: Any
-    copy_tensors: Any
-    create_and_register_allocator: Any
-    create_and_register_allocator_v2: Any
-    disable_telemetry_events: Any
-    enable_telemetry_events: Any
-    get_all_providers: Any
-    get_build_info: Any
-    get_version_string: Any
-    has_collective_ops: Any
-    preload_dlls: Any
-    print_debug_info: Any
-    set_default_logger_callback: Any
-    set_default_logger_verbosity: Any
-    set_seed: Any
+    copy_tensors: _Function
+    create_and_register_allocator: _Function
+    create_and_register_allocator_v2: _Function
+    disable_telemetry_events: _Function
+    enable_telemetry_events: _Function
+    get_all_providers: _Function
+    get_build_info: _Function
+    get_version_string: _Function
+    has_collective_ops: _Function
+    preload_dlls: _Function
+    print_debug_info: _Function
+    set_default_logger_callback: _Function
+    set_default_logger_verbosity: _Function
+    set_seed: _Function

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
 
 from safeort import _runtimes
 from safeort._api import environment
@@ -19,7 +18,7 @@ from safeort._system import native
 FORWARDED = frozenset(forwarded.__all__)
 
 
-def forward(name: str) -> Any:
+def forward(name: str) -> object:
     if name not in FORWARDED:
         raise AttributeError(f"module 'safeort' has no attribute {name!r}")
     try:
@@ -62,7 +61,7 @@ def set_global_thread_pool_sizes(
 
 
 def freeze_support() -> None:
-    """Call this first in a frozen application's main script. WorkerTensor it does nothing.
+    """Call this first in a frozen application's main script. Elsewhere it does nothing.
 
     A frozen application's workers are copies of itself. In one of those, this never returns.
     """

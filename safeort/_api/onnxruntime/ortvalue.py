@@ -16,13 +16,13 @@ from safeort._base import arguments, vendors
 from safeort._base.raw_errors import also
 from safeort._model import values
 from safeort._model.signature import ELEMENT_NAMES
-from safeort._model.values import Array, Holder, Packed, WorkerTensor
+from safeort._model.values import Array, DeviceTensor, Holder, Packed, Value, WorkerTensor
 from safeort._runtimes.locality import is_on_a_device
 from safeort.errors import InvalidInputError, UnsupportedError
 
 # The content of each value whose address has been asked for. What is bound by such an address can
 # then be copied, if the session turns out to run somewhere else.
-_by_address: dict[int, weakref.ref[Any]] = {}
+_by_address: dict[int, weakref.ref[Array | DeviceTensor]] = {}
 
 
 class OrtValue(Holder):
@@ -33,7 +33,7 @@ class OrtValue(Holder):
     stays there between runs, and raises StaleHandleError once that worker has ended.
     """
 
-    def __init__(self, ortvalue: Any, numpy_obj: Any = None) -> None:
+    def __init__(self, ortvalue: Any, numpy_obj: object = None) -> None:
         if vendors.is_raw(ortvalue, "OrtValue") and not hasattr(ortvalue, "_ortvalue"):
             ortvalue = _raw_class()(ortvalue, numpy_obj)  # the native object, as raw code passes it
         if not vendors.is_raw(ortvalue, "OrtValue"):
@@ -41,7 +41,7 @@ class OrtValue(Holder):
         self._safeort_content = values.content_of(ortvalue)
 
     @classmethod
-    def _safeort_of(cls, content: Any) -> Self:
+    def _safeort_of(cls, content: Value) -> Self:
         value = cls.__new__(cls)
         value._safeort_content = content
         return value
@@ -76,7 +76,7 @@ class OrtValue(Holder):
     def ortvalue_from_shape_and_type(
         cls,
         shape: Sequence[int],
-        element_type: Any,
+        element_type: object,
         device_type: str = "cpu",
         device_id: int = 0,
         vendor_id: int = -1,
@@ -88,7 +88,7 @@ class OrtValue(Holder):
         if vendors.is_raw(memory_info, "OrtMemoryInfo"):
             raw = _raw_class().ortvalue_from_shape_and_type(sizes, number, memory_info=memory_info)
             return cls(raw)
-        if memory_info is not None:  # one of a session's
+        if memory_info is not None:  # from get_input_memory_infos() or its like
             device_type, device_id = memory_info.name.lower(), memory_info.device_id
         if not allocation.on_the_cpu(device_type):
             where = device_type, device_id, vendor_id
@@ -103,7 +103,7 @@ class OrtValue(Holder):
         return cls._safeort_of(values.from_bytes(memory, number, sizes))
 
     @classmethod
-    def ort_value_from_sparse_tensor(cls, sparse_tensor: Any) -> Self:
+    def ort_value_from_sparse_tensor(cls, sparse_tensor: object) -> Self:
         """Wrap one of onnxruntime's SparseTensors, and keep it alive."""
         raw = _raw_class().ort_value_from_sparse_tensor(sparse_tensor)
         raw._safeort_source = sparse_tensor
@@ -118,7 +118,7 @@ class OrtValue(Holder):
             raise UnsupportedError("This onnxruntime takes DLPack from the CPU only. Upgrade it.")
         return cls(_raw_class().from_dlpack(data))
 
-    def _safeort_raw(self) -> Any:
+    def _safeort_raw(self) -> DeviceTensor | None:
         """The raw value that this one wraps, or what stands for one in a worker."""
         content = self._safeort_content
         if isinstance(content, np.ndarray):
@@ -142,10 +142,10 @@ class OrtValue(Holder):
             raise also(UnsupportedError, message, "RuntimeError")
         return self._safeort_content
 
-    def update_inplace(self, data: Any) -> None:
+    def update_inplace(self, data: object) -> None:
         """Copy in an array or OrtValue that has the same type and number of elements."""
+        source = data._safeort_content if isinstance(data, Holder) else data
         if raw := self._safeort_raw():
-            source = data._safeort_content if isinstance(data, Holder) else data
             if _is_on_another_device(source, raw):
                 source = allocation.read(source)
             elif isinstance(source, Packed) and not isinstance(raw, WorkerTensor):
@@ -155,7 +155,6 @@ class OrtValue(Holder):
             allocation.touch(raw, raw.update_inplace, source)
             return
         target = self._safeort_tensor("update_inplace")
-        source = data._safeort_content if isinstance(data, Holder) else data
         if not isinstance(source, Packed):
             away = isinstance(source, WorkerTensor) or vendors.is_raw(source, "OrtValue")
             source = _plain(allocation.read(source) if away else source)
@@ -164,14 +163,19 @@ class OrtValue(Holder):
             and values.bytes_of(source).size == self.tensor_size_in_bytes()
         ):
             values.bytes_of(target)[:] = values.bytes_of(source)
-        elif _kind(source) == _kind(target):
-            target[...] = source.reshape(target.shape)  # type: ignore[index]
+        elif (
+            isinstance(target, np.ndarray)
+            and isinstance(source, np.ndarray)
+            and _kind(source) == _kind(target)
+        ):
+            target[...] = source.reshape(target.shape)
         else:
             message = f"update_inplace() needs {_kind(target)}; got {_kind(source)}."
             raise also(InvalidInputError, message, "RuntimeError")
 
     def data_ptr(self) -> int:
         """The address of the tensor's first element. It is valid while this value lives."""
+        content: Array | DeviceTensor | None
         if content := self._safeort_raw():
             address = int(content.data_ptr())
         else:
@@ -232,13 +236,13 @@ class OrtValue(Holder):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, **keywords: Any) -> Any:
-        if raw := self._safeort_raw():
-            return raw.__dlpack__(stream=keywords.get("stream"))
+    def __dlpack__(self, **keywords: object) -> Any:
+        if self._safeort_raw():
+            return self._safeort_content.__dlpack__(stream=keywords.get("stream"))
         return self.numpy().__dlpack__(**keywords)
 
     def __dlpack_device__(self) -> Any:
-        return (self._safeort_raw() or self.numpy()).__dlpack_device__()
+        return (self._safeort_content if self._safeort_raw() else self.numpy()).__dlpack_device__()
 
     def __repr__(self) -> str:
         shape = self.shape() if self.is_tensor() else ""
@@ -247,7 +251,7 @@ class OrtValue(Holder):
     # What onnxruntime's own code reads from a value, for when it is handed one of ours.
 
     @property
-    def _session(self) -> Any:
+    def _session(self) -> object:
         return getattr(self._safeort_content, "_session", None)
 
     @property
@@ -255,21 +259,21 @@ class OrtValue(Holder):
         return bool(getattr(self._safeort_content, "_is_webgpu_buffer", False))
 
     @property
-    def _ortvalue(self) -> Any:
+    def _ortvalue(self) -> object:
         return _as_raw(self)._ortvalue
 
-    def _get_c_value(self) -> Any:
+    def _get_c_value(self) -> object:
         return self._ortvalue
 
 
 def known_by(address: int) -> OrtValue | None:
     """The value whose `data_ptr` that was, if it is still alive."""
     reference = _by_address.get(address)
-    content = reference and reference()
+    content = reference() if reference else None
     return None if content is None else OrtValue._safeort_of(content)
 
 
-def _is_on_another_device(source: Any, target: Any) -> bool:
+def _is_on_another_device(source: Any, target: DeviceTensor) -> bool:
     if isinstance(source, WorkerTensor):
         return not isinstance(target, WorkerTensor)
     return is_on_a_device(source) and source.device_name() != target.device_name()
@@ -282,7 +286,7 @@ def _as_raw(value: Any) -> Any:
     content = value._safeort_content
     if isinstance(content, WorkerTensor):
         raise UnsupportedError("This value is in a worker. Give a raw session its numpy() instead.")
-    if "_safeort_view" not in vars(value) or isinstance(content, Packed):  # which is a copy
+    if "_safeort_view" not in vars(value) or isinstance(content, Packed):  # Packed is copied anew
         value._safeort_view = native_value(content)
     return value._safeort_view
 
@@ -292,16 +296,16 @@ def _raw_class() -> Any:
     return vendors.onnxruntime_wrappers().OrtValue
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: object) -> tuple[int, ...]:
     sizes = shape if hasattr(shape, "__iter__") else [shape]
     return tuple(arguments.integer("A dimension", size, 0, 2**63 - 1) for size in sizes)
 
 
-def _plain(array: Any) -> Array:
+def _plain(array: object) -> Array:
     if not isinstance(array, np.ndarray | np.generic):
         raise TypeError(f"Expected a numpy array, not {type(array).__name__}")
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    return np.asarray(array, dtype, order="C").view()  # whose shape the caller can't change
+    return np.asarray(array, dtype, order="C").view()  # so that reshaping `array` has no effect
 
 
 def _number(tensor: Array | Packed) -> int:
@@ -314,7 +318,7 @@ def _kind(tensor: Array | Packed) -> str:
     return f"{math.prod(tensor.shape)} elements of {ELEMENT_NAMES[_number(tensor)]}"
 
 
-def _type(content: Any) -> str:
+def _type(content: Value) -> str:
     if isinstance(content, np.ndarray | Packed):
         return f"tensor({ELEMENT_NAMES[_number(content)]})"
     if isinstance(content, list):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, overload
+from typing import overload
 
 from safeort._model.signature import Signature
 from safeort.errors import OwnershipError, StaleHandleError
@@ -56,7 +56,7 @@ class Names(Sequence[str]):
     def __hash__(self) -> int:
         return hash(self._live())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return tuple, (self._live(),)
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from safeort._api.handle import Handle, Resource, shadowable
@@ -16,6 +16,7 @@ from safeort._engine.gate import SHUT
 from safeort._engine.lease import Ending, Lease
 from safeort._engine.slot import Slot, read_from
 from safeort._model.signature import ModelMetadata, NodeArg, Signature
+from safeort._model.values import Feed
 from safeort.errors import InvalidInputError, SafeOrtError
 
 T = TypeVar("T")
@@ -37,8 +38,8 @@ class Runnable(Handle[S]):
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: Any = None,
+        input_feed: Feed,
+        run_options: object = None,
         *,
         timeout: float | None = None,
     ) -> list[Any]:

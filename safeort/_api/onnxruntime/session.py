@@ -15,8 +15,8 @@ from safeort._api.handle import shadowable
 from safeort._api.keywords import LOAD_KEYWORDS, SESSION_KEYWORDS, revise
 from safeort._api.onnxruntime import swapping
 from safeort._api.onnxruntime.ortvalue import checked_shape
+from safeort._api.onnxruntime.raw_methods import OnnxRuntimeMethods
 from safeort._api.onnxruntime.runnable import Borrow, ModelRef, model_ref
-from safeort._api.onnxruntime.surface import OnnxRuntimeSurface
 from safeort._api.onnxruntime.typed_keywords import (
     LoadSettings,
     OnnxRuntimeKeywords,
@@ -40,7 +40,7 @@ from safeort._model.values import Array
 KEYWORDS = ("path_or_bytes", *SESSION_KEYWORDS)
 
 
-class InferenceSession(OnnxRuntimeSurface):
+class InferenceSession(OnnxRuntimeMethods):
     """A loaded model, with the arguments and methods of onnxruntime's session.
 
     Any of its methods can be called from any thread, in any order. It works in `with` and in
@@ -76,9 +76,9 @@ class InferenceSession(OnnxRuntimeSurface):
     def __init__(
         self,
         path_or_bytes: ModelSource,
-        sess_options: Any = None,
+        sess_options: object = None,
         providers: Providers | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        provider_options: Sequence[Mapping[str, object]] | None = None,
         *,
         device: str | Sequence[str] | None = None,
         isolated: bool | Literal["auto"] | WorkerPool = False,
@@ -89,7 +89,7 @@ class InferenceSession(OnnxRuntimeSurface):
         idle_timeout: float | None = None,
         copy_model: bool = True,
         name: str | None = None,
-        warmup: Mapping[str, Any] | None = None,
+        warmup: Mapping[str, object] | None = None,
         on_progress: Callable[[str, str], object] | None = None,
         env: Environment | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -115,7 +115,7 @@ class InferenceSession(OnnxRuntimeSurface):
         self,
         model: ModelSource | InferenceSession | None = None,
         *,
-        warmup: Mapping[str, Any] | None = None,
+        warmup: Mapping[str, object] | None = None,
         validate: Callable[[ModelRef], object] | None = None,
         same_signature: bool = False,
         **load_settings: Unpack[LoadSettings],
@@ -172,8 +172,8 @@ class InferenceSession(OnnxRuntimeSurface):
     async def arun(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: Any = None,
+        input_feed: Mapping[str, object],
+        run_options: object = None,
         *,
         timeout: float | None = None,
     ) -> list[Any]:
@@ -211,7 +211,7 @@ class InferenceSession(OnnxRuntimeSurface):
 
     # A session is copied and pickled as its recipe.
 
-    def _safeort_attributes(self) -> dict[str, Any]:
+    def _safeort_attributes(self) -> dict[str, object]:
         return {k: v for k, v in vars(self).items() if not k.startswith("_safeort_")}
 
     def __copy__(self) -> Self:
@@ -221,7 +221,7 @@ class InferenceSession(OnnxRuntimeSurface):
         vars(twin).update(self._safeort_attributes())
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         if type(self).__getstate__ is not InferenceSession.__getstate__:  # a subclass knows better
             twin = memo[id(self)] = self._safeort_blank()
             twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
@@ -231,11 +231,12 @@ class InferenceSession(OnnxRuntimeSurface):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        def state(held: Lease) -> dict[str, Any] | None:
-            recipe = held.recipe()
-            if recipe and held.model.stateful:  # which lives in one worker, even of a larger pool
+        def state(held: Lease) -> dict[str, object] | None:
+            if (recipe := held.recipe()) is None:
+                return None
+            if held.model.stateful:  # its state lives in one worker, even of a larger pool
                 recipe = recipe._replace(plan=recipe.plan._replace(workers=1))
-            return recipe and {
+            return {
                 "version": stored.VERSION,
                 "token": held.model.token,
                 "recipe": stored.dump_recipe(recipe),
@@ -254,5 +255,5 @@ class InferenceSession(OnnxRuntimeSurface):
             slot.current = slot.hold(1, Model(recipe(), token=None))
         else:
             slot.current = sharing.adopt(state["token"], recipe, lambda m: slot.hold(1, m))
-        self._safeort_own(slot, quiet=True)  # task engines drop their copies
+        self._safeort_own(slot, quiet=True)  # task queues unpickle copies and never close them
         vars(self).update(state["attributes"])

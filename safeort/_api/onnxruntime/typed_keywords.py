@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 from safeort._api.environment import Environment
 from safeort._api.onnxruntime.runnable import ModelRef
@@ -12,7 +12,7 @@ from safeort._engine.events import Event
 
 Isolation = bool | Literal["auto"] | WorkerPool
 # mypy types a list that mixes names and pairs as a list of sequences.
-Providers = Sequence[str | tuple[str, Mapping[str, Any]] | Sequence[object]]
+Providers = Sequence[str | tuple[str, Mapping[str, object]] | Sequence[object]]
 
 
 class OnnxRuntimeKeywords(TypedDict, total=False):
@@ -22,9 +22,9 @@ class OnnxRuntimeKeywords(TypedDict, total=False):
 
 
 class _Settings(OnnxRuntimeKeywords, total=False):
-    sess_options: Any
+    sess_options: object
     providers: Providers | None
-    provider_options: Sequence[Mapping[str, Any]] | None
+    provider_options: Sequence[Mapping[str, object]] | None
     device: str | Sequence[str] | None
     workers: int
     retries: int
@@ -41,12 +41,12 @@ class LoadSettings(_Settings, total=False):
 
 
 class SwapArguments(LoadSettings, total=False):
-    warmup: Mapping[str, Any] | None
+    warmup: Mapping[str, object] | None
     validate: Callable[[ModelRef], object] | None
     same_signature: bool
 
 
 class SessionDefaults(_Settings, total=False):
-    warmup: Mapping[str, Any] | None
+    warmup: Mapping[str, object] | None
     env: Environment | None
     on_event: Callable[[Event], object] | None

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from safeort._api.openvino import feeding
-from safeort._api.openvino.checked import Checked, as_runtime_error, control_for, invoke, perform
+from safeort._api.openvino import conversion
+from safeort._api.openvino.base import (
+    OpenVinoHandle,
+    as_runtime_error,
+    control_for,
+    invoke,
+    perform,
+)
+from safeort._api.openvino.conversion import ModelPorts
 from safeort._api.openvino.ports import Ports
 from safeort._api.openvino.request import InferRequest, open_request
-from safeort._api.openvino.running import Shape
 from safeort._api.openvino.states import States, VariableState
 from safeort._base import vendors
 from safeort._base.control import Companion
@@ -22,14 +28,14 @@ from safeort._runtimes.openvino.properties import plain
 from safeort.errors import SafeOrtError
 
 
-class CompiledModel(Checked[Slot]):
+class CompiledModel(OpenVinoHandle[Slot]):
     """OpenVINO's `CompiledModel`. Any number of threads can call it at once.
 
     It is also a handle, with `with`, `close`, `closed` and `move`.
     """
 
     _safeort_noun = "CompiledModel"
-    _safeort_shape: Shape
+    _safeort_ports: ModelPorts
     _safeort_state: Companion | None = None  # for calls on a stateful model itself
     _safeort_states: States
 
@@ -39,7 +45,7 @@ class CompiledModel(Checked[Slot]):
                 "A CompiledModel comes from Core.compile_model() or Core.import_model()."
             )
         self._safeort_alias(other)
-        self._safeort_shape = other._safeort_shape
+        self._safeort_ports = other._safeort_ports
         self._safeort_begin_state(other._safeort_state is not None)
 
     def _safeort_begin_state(self, stateful: bool) -> None:
@@ -52,52 +58,52 @@ class CompiledModel(Checked[Slot]):
 
     def __call__(
         self,
-        inputs: Any = None,
+        inputs: object = None,
         share_inputs: bool = True,
         share_outputs: bool = False,
         *,
         decode_strings: bool = True,
     ) -> Any:
         """Run the model, and return an `OVDict` of arrays that are yours to keep."""
-        slot, shape = self._safeort_live(), self._safeort_shape
-        given = feeding.gather(shape.inputs, inputs)
-        if len(given) < len(shape.inputs.natives):
-            feeding.require(shape.inputs, given)
+        slot, ports = self._safeort_live(), self._safeort_ports
+        given = conversion.gather(ports.inputs, inputs)
+        if len(given) < len(ports.inputs.natives):
+            conversion.require(ports.inputs, given)
         state = self._safeort_state
         if self._safeort_states.lent:
             self._safeort_states.write_back()
         control = None if state is None else control_for(slot.current.model.timeout, state)
-        outputs = perform(slot, shape.call(given, {}), control)
-        return feeding.results_of(shape.outputs, outputs, decode_strings)
+        outputs = perform(slot, ports.call(given, {}), control)
+        return conversion.results_of(ports.outputs, outputs, decode_strings)
 
-    def infer_new_request(self, inputs: Any = None) -> Any:
+    def infer_new_request(self, inputs: object = None) -> Any:
         """Run the model on a new request, and so from a fresh state."""
         with self.create_infer_request() as request:
             return request.infer(inputs, share_inputs=True)
 
     def create_infer_request(self) -> InferRequest:
         """A request with tensors and a state of its own."""
-        return open_request(self._safeort_live(), self._safeort_shape, self)
+        return open_request(self._safeort_live(), self._safeort_ports, self)
 
     @property
     def inputs(self) -> list[Any]:
         """The input ports."""
         self._safeort_live()
-        return list(self._safeort_shape.inputs.natives)
+        return list(self._safeort_ports.inputs.natives)
 
     @property
     def outputs(self) -> list[Any]:
         """The output ports."""
         self._safeort_live()
-        return list(self._safeort_shape.outputs.natives)
+        return list(self._safeort_ports.outputs.natives)
 
     def input(self, index: int | str | None = None, *, tensor_name: str | None = None) -> Any:
         """An input port by its index or name, or the only one."""
-        return self.inputs[self._safeort_shape.inputs.index(tensor_name or index)]
+        return self.inputs[self._safeort_ports.inputs.index(tensor_name or index)]
 
     def output(self, index: int | str | None = None, *, tensor_name: str | None = None) -> Any:
         """An output port by its index or name, or the only one."""
-        return self.outputs[self._safeort_shape.outputs.index(tensor_name or index)]
+        return self.outputs[self._safeort_ports.outputs.index(tensor_name or index)]
 
     def query_state(self) -> list[VariableState]:
         """The variables of the state that calling the model itself uses."""
@@ -113,7 +119,7 @@ class CompiledModel(Checked[Slot]):
         """One of the compiled model's properties."""
         return properties.native(self._safeort_invoke("get_property", str(property)))
 
-    def set_property(self, properties: Mapping[str, Any] | tuple[str, Any]) -> None:
+    def set_property(self, properties: Mapping[str, object] | tuple[str, object]) -> None:
         """Change properties, where the device allows that."""
         given = dict([properties] if isinstance(properties, tuple) else properties)
         self._safeort_invoke("set_property", plain(given))
@@ -135,7 +141,7 @@ class CompiledModel(Checked[Slot]):
         """Free the buffers for intermediate results, until the next run."""
         self._safeort_invoke("release_memory")
 
-    def _safeort_invoke(self, method: str, *arguments: Any) -> Any:
+    def _safeort_invoke(self, method: str, *arguments: object) -> Any:
         return invoke(self._safeort_live(), None, method, *arguments)
 
 
@@ -144,10 +150,10 @@ def open_compiled(slot: Slot) -> CompiledModel:
     try:
         described, signature = invoke(slot, None, "ports"), slot.read(Lease.signature)
         stateful = slot.read(Lease.placement).stateful
-        compiled._safeort_shape = Shape(
+        compiled._safeort_ports = ModelPorts(
             Ports("input", described["inputs"], signature.inputs),
             Ports("output", described["outputs"], signature.outputs),
-            personal=stateful or described["profiled"],
+            per_request=stateful or described["profiled"],
         )
         compiled._safeort_begin_state(stateful)
     except SafeOrtError as error:
@@ -156,11 +162,11 @@ def open_compiled(slot: Slot) -> CompiledModel:
     return compiled
 
 
-def _runtime_model(described: Mapping[str, Any]) -> Any:
+def _runtime_model(described: Mapping[str, Any]) -> object:
     ov = vendors.openvino()
 
     class ExecutionNode(ov.Op):  # type: ignore[misc, name-defined]
-        def __init__(self, inputs: list[Any], outputs: list[Any]) -> None:
+        def __init__(self, inputs: Sequence[object], outputs: Sequence[Sequence[object]]) -> None:
             super().__init__(self)
             self.set_arguments(inputs)
             self.set_output_size(len(outputs))
@@ -168,7 +174,7 @@ def _runtime_model(described: Mapping[str, Any]) -> Any:
                 self.set_output_type(index, *output)
 
         def validate_and_infer_types(self) -> None:
-            """They were given."""
+            """The constructor has set the types."""
 
         def visit_attributes(self, visitor: object) -> bool:
             return True

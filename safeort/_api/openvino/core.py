@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from safeort import _runtimes
 from safeort._api import environment
 from safeort._api.keywords import CORE_KEYWORDS, revise
-from safeort._api.openvino.checked import as_runtime_error, invalid, unsupported
+from safeort._api.openvino.base import invalid, runtime_errors, unsupported
 from safeort._api.openvino.compiled import CompiledModel, open_compiled
 from safeort._api.openvino.devices import VIRTUAL, Choice, Devices, is_fake
 from safeort._base import arguments, vendors
@@ -18,15 +18,15 @@ from safeort._base.control import Control
 from safeort._base.raw_errors import also
 from safeort._engine.events import Event
 from safeort._model.files import in_memory
-from safeort._model.files.snapshot import Snapshot
+from safeort._model.files.snapshot import ModelSource, Snapshot
 from safeort._model.recipe import Plan, Recipe, Target
 from safeort._model.settings import Calls, Settings
 from safeort._runtimes import inheritance
 from safeort._runtimes.openvino import compiling, core, properties
-from safeort.errors import ModelLoadError, SafeOrtError
+from safeort.errors import ModelLoadError
 
 _QUERY_TIMEOUT = 60.0
-_Config = Mapping[str, Any] | None
+_Config = Mapping[str, object] | None
 
 
 class Core:
@@ -50,11 +50,11 @@ class Core:
         self._safeort_plan = revise(Plan(), settings)
         self._safeort_calls: Calls = ()
         self._safeort_caches: dict[str | None, str] = {}  # by device, and under None for all
-        self._safeort_answers: dict[str, Any] = {}
+        self._safeort_answers: dict[str, object] = {}
         _runtimes.require("openvino")
         core.warm_up()
         self._safeort_raw = core.raw_core()  # which loads a plugin only when its device is named
-        # Or else rewriting a file would change a model.
+        # A mapped model would change, or crash the process, if its file were rewritten.
         self._safeort_raw.set_property({"ENABLE_MMAP": False})
 
     def __repr__(self) -> str:
@@ -96,9 +96,8 @@ class Core:
         settled = _settled(values)
         self._safeort_record("set_property", *device, settled)
         if "CACHE_DIR" in settled:
-            self._safeort_caches[device[0].partition(".")[0] if device else None] = settled[
-                "CACHE_DIR"
-            ]
+            family = device[0].partition(".")[0] if device else None
+            self._safeort_caches[family] = settled["CACHE_DIR"]
 
     def get_versions(self, device_name: str) -> dict[str, Any]:
         """The version of each plugin that `device_name` stands for."""
@@ -108,7 +107,9 @@ class Core:
             self._safeort_ask(self._safeort_devices().choose(device_name, {}), "get_versions")
         )
 
-    def query_model(self, model: Any, device_name: str, config: _Config = None) -> dict[str, str]:
+    def query_model(
+        self, model: object, device_name: str, config: _Config = None
+    ) -> dict[str, str]:
         """The operations of `model` that the device supports, each with where it would run."""
         settled = _settled(config)
         choice = self._safeort_devices().choose(_device_name(device_name), settled)
@@ -116,7 +117,7 @@ class Core:
 
     # Models.
 
-    def read_model(self, model: Any, weights: Any = None, config: _Config = None) -> Any:
+    def read_model(self, model: object, weights: object = None, config: _Config = None) -> Any:
         """An `openvino.Model`. It is read in this process, and its weights are copied."""
         seen = None
         if weights is None and _is_onnx_or_ir(model):
@@ -131,7 +132,7 @@ class Core:
 
     def compile_model(
         self,
-        model: Any,
+        model: object,
         device_name: str | None = None,
         config: _Config = None,
         *,
@@ -143,13 +144,13 @@ class Core:
         plan = self._safeort_plan_for("compile_model", choice, settled)
         if weights is None and _is_onnx_or_ir(model):
             return self._safeort_open(_capture(model, plan))
-        if not in_memory.is_model(model):
-            text = isinstance(model, str) and weights is not None
-            model = self.read_model(model.encode() if text else model, weights)
-        return self._safeort_open(Recipe.capture(model, plan._replace(copy_model=False)))
+        if isinstance(model, str) and weights is not None:  # the text of an IR, and not a path
+            model = model.encode()
+        graph: Any = model if in_memory.is_model(model) else self.read_model(model, weights)
+        return self._safeort_open(Recipe.capture(graph, plan._replace(copy_model=False)))
 
     def import_model(
-        self, model_stream: Any, device_name: str, config: _Config = None
+        self, model_stream: object, device_name: str, config: _Config = None
     ) -> CompiledModel:
         """Load what `CompiledModel.export_model` gave: bytes, a `BytesIO` or a `Tensor`."""
         if isinstance(model_stream, io.BytesIO):
@@ -161,12 +162,12 @@ class Core:
             raise TypeError(f"import_model() takes bytes, io.BytesIO or a Tensor, not {kind}")
         settled = _settled(config)
         choice = self._safeort_devices().choose(_device_name(device_name), settled)
-        snapshot = Snapshot.of_ir(model_stream, b"")  # a carrier: the plan says what it holds
+        snapshot = Snapshot.of_ir(model_stream, b"")  # not IR: the plan has it imported
         return self._safeort_open(
             Recipe(snapshot, self._safeort_plan_for("import_model", choice, settled))
         )
 
-    def add_extension(self, *arguments: Any, **keywords: Any) -> None:
+    def add_extension(self, *arguments: object, **keywords: object) -> None:
         """Add custom operations. A worker can be given them only as the path of a library."""
         (extension,) = *arguments, *keywords.values()
         if isinstance(extension, str | bytes | os.PathLike):
@@ -177,7 +178,7 @@ class Core:
     def unload_plugin(self, device_name: str) -> None:
         """Does nothing: a plugin is unloaded with the last model that uses it."""
 
-    def register_plugin(self, *arguments: Any, **keywords: Any) -> None:
+    def register_plugin(self, *arguments: object, **keywords: object) -> None:
         """Raises UnsupportedError, as `register_plugins` does."""
         raise _no_plugins()
 
@@ -193,13 +194,13 @@ class Core:
 
     # The rest is private. The names are prefixed, because programs subclass Core.
 
-    def _safeort_record(self, method: str, *given: Any) -> None:
+    def _safeort_record(self, method: str, *given: object) -> None:
         call = method, tuple(map(self._safeort_plain, given))
         getattr(self._safeort_raw, method)(*given)  # which checks it, and loads no plugin
         self._safeort_calls = (*(each for each in self._safeort_calls if each != call), call)
         self._safeort_answers = {}
 
-    def _safeort_plain(self, value: Any) -> Any:
+    def _safeort_plain(self, value: object) -> object:
         def refuse(item: object) -> None:
             raise unsupported(
                 f"A {type(item).__name__} can't be carried to a worker. Use an in-process Core."
@@ -215,7 +216,7 @@ class Core:
 
         return Devices(ask, self._safeort_plan.load_timeout)
 
-    def _safeort_ask(self, choice: Choice, method: str, *given: Any, model: Any = None) -> Any:
+    def _safeort_ask(self, choice: Choice, method: str, *given: object, model: Any = None) -> Any:
         """An isolated Core keeps even a healthy driver out of this process."""
         choice = choice._replace(members=tuple("CPU" if is_fake(m) else m for m in choice.members))
         given = (choice.name, *given)
@@ -229,23 +230,26 @@ class Core:
             self._safeort_answers[key] = self._safeort_ask_a_worker(choice, method, given, None)
         return self._safeort_answers[key]
 
-    def _safeort_ask_a_worker(self, choice: Choice, method: str, given: Any, ir: Any) -> Any:
+    def _safeort_ask_a_worker(
+        self, choice: Choice, method: str, given: object, ir: object
+    ) -> object:
         from safeort._workers.host.throwaway import Throwaway
 
         control = Control(self._safeort_plan.load_timeout or _QUERY_TIMEOUT, "load")
         question = self._safeort_calls, method, self._safeort_plain(given), ir
-        try:
-            with Throwaway(
+        with (
+            runtime_errors(),
+            Throwaway(
                 Target(choice.route()[0], "openvino"), inheritance.capture(), control
-            ) as worker:
-                reply: Any = worker.ask(compiling.query, *question)
-        except SafeOrtError as error:
-            raise as_runtime_error(error) from error.__cause__
-        if reply[1] is not None:
-            raise invalid(f"{method}() failed on {choice.name}: {reply[1]}")
-        return properties.native(reply[0])
+            ) as worker,
+        ):
+            reply: Any = worker.ask(compiling.query, *question)
+        answer, failure = reply
+        if failure is not None:
+            raise invalid(f"{method}() failed on {choice.name}: {failure}")
+        return properties.native(answer)
 
-    def _safeort_plan_for(self, method: str, choice: Choice, config: dict[str, Any]) -> Plan:
+    def _safeort_plan_for(self, method: str, choice: Choice, config: dict[str, object]) -> Plan:
         scopes = choice.virtual, compiling.hardware(choice.members[0]).partition(".")[0], None
         folder = next(
             (self._safeort_caches[scope] for scope in scopes if scope in self._safeort_caches), ""
@@ -256,16 +260,14 @@ class Core:
         )
 
     def _safeort_open(self, recipe: Recipe) -> CompiledModel:
-        try:
+        with runtime_errors():
             slot = environment.new_slot(self._safeort_env, self._safeort_on_event)
             slot.open(recipe)
-        except SafeOrtError as error:
-            raise as_runtime_error(error) from error.__cause__
         return open_compiled(slot)
 
 
 def compile_model(
-    model: Any, device_name: str | None = "AUTO", config: _Config = None, **settings: Any
+    model: object, device_name: str | None = "AUTO", config: _Config = None, **settings: Any
 ) -> CompiledModel:
     """`Core(**settings).compile_model(model, device_name, config)`."""
     return Core(**settings).compile_model(model, device_name, config)
@@ -275,7 +277,7 @@ def _device_name(name: object) -> str:
     return "" if name is None else arguments.text("device_name", name)
 
 
-def _settled(config: Any) -> dict[str, Any]:
+def _settled(config: object) -> dict[str, Any]:
     """Properties as a new dict, which means the same in any working directory."""
     if isinstance(config, tuple):  # as `properties.cache_dir("folder")` returns
         config = dict([config])
@@ -288,17 +290,15 @@ def _settled(config: Any) -> dict[str, Any]:
     return found
 
 
-def _is_onnx_or_ir(model: object) -> bool:
+def _is_onnx_or_ir(model: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(model, str | os.PathLike) and os.fsdecode(model).lower().endswith(
         (".onnx", ".xml")
     )
 
 
-def _capture(path: Any, plan: Plan) -> Recipe:
-    try:
+def _capture(path: ModelSource, plan: Plan) -> Recipe:
+    with runtime_errors():
         return Recipe.capture(path, plan)
-    except SafeOrtError as error:
-        raise as_runtime_error(error) from error.__cause__
 
 
 def _no_plugins() -> Exception:

@@ -51,7 +51,7 @@ class Devices:
     def available(self, families: tuple[str, ...] = ("CPU", "GPU", "NPU")) -> list[str]:
         return [name for family in families for name in self._all(family)]
 
-    def choose(self, name: str, config: dict[str, Any]) -> Choice:
+    def choose(self, name: str, config: dict[str, object]) -> Choice:
         """Takes any list of devices out of `config`, since the choice replaces it."""
         name = "".join(name.split()).upper()
         virtual, _, listed = ("AUTO" if name in ("", "DEFAULT_DEVICE") else name).partition(":")

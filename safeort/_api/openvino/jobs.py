@@ -6,7 +6,7 @@ import collections
 import os
 from collections.abc import Callable
 
-from safeort._api.openvino.checked import as_runtime_error, stopped
+from safeort._api.openvino.base import as_runtime_error, inference_error
 from safeort._base import sync
 from safeort._base.control import Control
 from safeort._engine.slot import Slot
@@ -15,38 +15,40 @@ from safeort._engine.slot import Slot
 class Job:
     """One `start_async`. It is `finished` once its callback has returned."""
 
-    def __init__(self, slot: Slot, control: Control, line: Line | None) -> None:
-        self._slot, self._line = slot, line
+    def __init__(self, slot: Slot, control: Control, order: CallbackOrder | None) -> None:
+        self._slot, self._order = slot, order
         self.control = control
         self.ran = sync.Latch()
         self.conclude: Callable[[], object] | None = None  # what is left to do once it has run
         self.finished = sync.Latch()
         self.error: BaseException | None = None
-        self.thread: int | None = None  # which is running the callback
+        self.thread: int | None = None  # the one that is running its callback
         self._pid = os.getpid()
 
     def wait(self, timeout: float) -> bool:
-        """True at once inside its own callback."""
+        """Whether it finished in time. Its own callback gets True at once, or it would hang."""
         deadline = sync.deadline_in(timeout)
         while not self.finished.done and self.thread != sync.get_ident():
             ending = self._slot.ending
             if self._pid != os.getpid():
-                self.error = stopped("The run began before a fork, and stayed in the parent.")
+                self.error = inference_error(
+                    "The run began before a fork, and stayed in the parent."
+                )
                 self.finished.set()
-            elif ending is not None and ending.how == "exit":  # which ends a job without a word
+            elif ending is not None and ending.how == "exit":  # at exit, no job is concluded
                 raise as_runtime_error(ending.error())
             elif not self._pause(sync.remaining(deadline, 0.5)) and sync.passed(deadline):
                 return False
         return True
 
     def _pause(self, timeout: float) -> bool:
-        if timeout and self._line is not None and self._line.held_up_here():
-            self._line.let_one_pass(timeout)
+        if timeout and self._order is not None and self._order.in_a_callback():
+            self._order.conclude_next(timeout)
             return self.finished.done
         return self.finished.wait(timeout)
 
 
-class Line:
+class CallbackOrder:
     """A queue's jobs. They run together, but conclude one at a time, in the order of their starts.
 
     No thread waits for its turn: the one that concludes a job goes on to any that are ready
@@ -58,7 +60,7 @@ class Line:
 
     def _reset(self) -> None:
         self._jobs: collections.deque[Job] = collections.deque()
-        self._thread: int | None = None  # which is concluding jobs
+        self._thread: int | None = None  # the one that is concluding jobs
         self._lock = sync.Lock()
         self._pid = os.getpid()
 
@@ -80,12 +82,12 @@ class Line:
                     self._thread = None
                     return
 
-    def held_up_here(self) -> bool:
+    def in_a_callback(self) -> bool:
         """Whether this thread is inside one of the callbacks."""
         return self._thread == sync.get_ident()
 
-    def let_one_pass(self, timeout: float) -> None:
-        """For a callback that waits for a later job, which would otherwise be waiting for it."""
+    def conclude_next(self, timeout: float) -> None:
+        """Conclude a job out of turn. A callback that waits for a later job would else deadlock."""
         if self._jobs and self._jobs[0].ran.wait(timeout):
             self._conclude_first()
 

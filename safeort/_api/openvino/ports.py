@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
-from safeort._api.openvino.checked import invalid
+from safeort._api.openvino.base import invalid
+from safeort._api.openvino.native import NativePort, OVDict
 from safeort._base import arguments, vendors
 from safeort._model.signature import Port
+from safeort._model.values import Array
 from safeort._runtimes.openvino import properties, tensors
 
-_OVDict: Any = vendors.openvino().utils.data_helpers.OVDict
+
+class Description(TypedDict):
+    """A port, as a backend describes it."""
+
+    names: list[str]
+    type: str
+    shape: str
+    layout: str | None
+    node: str  # the friendly name of its node
+    source: str  # and that of the node which feeds it
 
 
 class Ports:
@@ -20,7 +30,7 @@ class Ports:
     Each is a real port of a graph that computes nothing, since the compiled model may be elsewhere.
     """
 
-    def __init__(self, kind: str, described: list[Any], declared: tuple[Port, ...]) -> None:
+    def __init__(self, kind: str, described: list[Description], declared: tuple[Port, ...]) -> None:
         self.kind = kind
         self.declared = declared  # as the backend knows them
         self.natives = [_port(kind, each) for each in described]
@@ -48,7 +58,7 @@ class Ports:
             raise invalid(message, "TypeError") from None
         return index if 0 <= index < len(self.natives) else None
 
-    def index(self, key: Any = None) -> int:
+    def index(self, key: object = None) -> int:
         """Without a key, that of the only one."""
         if key is None and len(self.natives) != 1:
             raise invalid(
@@ -65,24 +75,25 @@ class Ports:
         return f"Its {self.kind}s are {names}.{close}"
 
 
-class Results(_OVDict):  # type: ignore[misc]
+class Results(OVDict):  # type: ignore[misc]
     """OpenVINO's `OVDict`, for our ports."""
 
     __slots__ = ("_arrays", "_ports")
 
-    def __init__(self, ports: Ports, arrays: list[Any]) -> None:
+    def __init__(self, ports: Ports, arrays: list[Array]) -> None:
         super().__init__(dict(zip(ports.natives, arrays, strict=True)))
         self._ports, self._arrays = ports, arrays
 
-    def __getitem__(self, key: Any) -> Any:
-        from_the_end = type(key) is int and -len(self._arrays) <= key < 0
-        index = key if from_the_end else self._ports.find(key)
+    def __getitem__(self, key: object) -> Array:
+        if type(key) is int and -len(self._arrays) <= key < 0:
+            return self._arrays[key]
+        index = self._ports.find(key)
         if index is None:
             raise KeyError(key)
         return self._arrays[index]
 
 
-def _port(kind: str, described: Mapping[str, Any]) -> Any:
+def _port(kind: str, described: Description) -> NativePort:
     ov = vendors.openvino()
     element = properties.element_type(described["type"])
     node = ov.op.Parameter(element, ov.PartialShape(described["shape"]))
@@ -90,8 +101,8 @@ def _port(kind: str, described: Mapping[str, Any]) -> Any:
     if kind == "output":
         node = ov.op.Result(node.output(0))
     node.set_friendly_name(described["node"])
-    port = node.output(0)
-    port.set_names(set(described["names"]))
+    node.output(0).set_names(set(described["names"]))
     if described["layout"] is not None:
         node.set_layout(ov.Layout(described["layout"]))
+    port: NativePort = node.output(0)
     return port

@@ -8,11 +8,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safeort._api.openvino.checked import Checked
+from safeort._api.openvino.base import OpenVinoHandle
 from safeort._api.openvino.compiled import CompiledModel
-from safeort._api.openvino.jobs import Line
+from safeort._api.openvino.jobs import CallbackOrder
 from safeort._api.openvino.request import InferRequest
-from safeort._api.openvino.running import FOREVER, Request
+from safeort._api.openvino.runner import FOREVER, Runner
 from safeort._base import arguments, sync
 from safeort._engine.lease import Ending
 from safeort._engine.slot import may_wait
@@ -22,24 +22,27 @@ _MAX_JOBS = 4096
 
 
 class _Queue:
-    """A request is idle when its latest job has finished, so no interrupt can lose one."""
+    """A request is idle when its latest job has finished.
+
+    There is no list of idle requests to take one out of, so no interrupt can lose a request.
+    """
 
     def __init__(self, requests: list[InferRequest]) -> None:
         self.ending: Ending | None = None
         self.handles = requests
-        self.requests: list[Request] = [request._safeort_live() for request in requests]
-        self.userdata: list[Any] = [None] * len(requests)
-        self._order = collections.deque(range(len(requests)))  # the least recently started first
+        self.requests: list[Runner] = [request._safeort_live() for request in requests]
+        self.userdata: list[object] = [None] * len(requests)
+        self._by_age = collections.deque(range(len(requests)))  # the least recently started first
         self._errors: collections.deque[BaseException] = collections.deque()
         self._reserved: int | None = None  # named to the caller, who may be filling its tensors
         self._lock = sync.Lock()
-        line = Line()
+        order = CallbackOrder()
         for request in self.requests:
-            request.line = line
+            request.order = order
 
     def close(self, ending: Ending, timeout: float | None = None, wait: bool = True) -> None:
         self.ending = self.ending or ending
-        if ending.how != "dropped":  # or else its callbacks, and its user, may need them yet
+        if ending.how != "dropped":  # a dropped queue's requests may still be in use
             deadline = sync.deadline_in(timeout)
             for request in self.requests:
                 if request.job is not None and wait and may_wait():
@@ -49,7 +52,7 @@ class _Queue:
     def set_callback(self, callback: Callback) -> None:
         userdata = self.userdata  # the requests must not keep the queue alive
 
-        def notify(index: int, handle: InferRequest, _: Request) -> None:
+        def notify(index: int, handle: InferRequest, _: Runner) -> None:
             callback(handle, userdata[index])
 
         for index, request in enumerate(self.requests):
@@ -59,7 +62,7 @@ class _Queue:
         """The request to use next. A callback that finds no other gets its own."""
         self.report()
         reserved, own = self._reserved, None
-        for index in list(self._order) if reserved is None else [reserved, *self._order]:
+        for index in list(self._by_age) if reserved is None else [reserved, *self._by_age]:
             job = self.requests[index].job
             if job is None or job.finished.done or (job.thread is None and job.wait(0)):
                 self.report()
@@ -78,7 +81,7 @@ class _Queue:
                     return index
             self._pause()
 
-    def start(self, inputs: Any, userdata: Any, share: bool) -> None:
+    def start(self, inputs: object, userdata: object, share: bool) -> None:
         while True:
             with self._lock:  # which is never held while waiting: a callback may start a job too
                 if (index := self.idle()) is not None:
@@ -86,13 +89,13 @@ class _Queue:
             self._pause()
 
     def _pause(self) -> None:
-        if (oldest := self.requests[self._order[0]].job) is not None:
+        if (oldest := self.requests[self._by_age[0]].job) is not None:
             oldest.wait(sync.SLICE)
 
-    def _start(self, index: int, inputs: Any, userdata: Any, share: bool) -> None:
+    def _start(self, index: int, inputs: object, userdata: object, share: bool) -> None:
         handle, self.userdata[index] = self.handles[index], userdata
         handle._safeort_live().start(handle, inputs, share, None, self._errors.append)
-        self._order = collections.deque([*(i for i in self._order if i != index), index])
+        self._by_age = collections.deque([*(i for i in self._by_age if i != index), index])
         self._reserved = None
 
     def wait_all(self) -> None:
@@ -114,7 +117,7 @@ class _Queue:
             raise errors[0]
 
 
-class AsyncInferQueue(Checked[_Queue]):
+class AsyncInferQueue(OpenVinoHandle[_Queue]):
     """OpenVINO's `AsyncInferQueue`: `jobs` requests, or as many as suit the device.
 
     The error of a job or of its callback is raised once, by the next call that waits.
@@ -133,7 +136,7 @@ class AsyncInferQueue(Checked[_Queue]):
         self._safeort_own(_Queue(requests))
 
     def start_async(
-        self, inputs: Any = None, userdata: Any = None, share_inputs: bool = False
+        self, inputs: object = None, userdata: object = None, share_inputs: bool = False
     ) -> None:
         """Wait for an idle request, and start a run on it.
 

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from safeort._api.openvino.checked import Checked, invalid
-from safeort._api.openvino.feeding import Batch
+from safeort._api.openvino.base import OpenVinoHandle, invalid
+from safeort._api.openvino.conversion import Batch, ModelPorts
 from safeort._api.openvino.ports import Ports
-from safeort._api.openvino.running import FOREVER, Request, Shape
+from safeort._api.openvino.runner import FOREVER, Runner
 from safeort._api.openvino.states import VariableState
 from safeort._base import arguments, vendors
 from safeort._engine.slot import Slot
 
-if TYPE_CHECKING:
-    from safeort._api.openvino.compiled import CompiledModel
 
-
-class InferRequest(Checked[Request]):
+class InferRequest(OpenVinoHandle[Runner]):
     """OpenVINO's `InferRequest`: tensors that are written in place, and a state of its own.
 
     It serves one run at a time, and raises if it is used during one.
@@ -37,7 +33,7 @@ class InferRequest(Checked[Request]):
 
     def infer(
         self,
-        inputs: Any = None,
+        inputs: object = None,
         share_inputs: bool = False,
         share_outputs: bool = False,
         *,
@@ -47,7 +43,7 @@ class InferRequest(Checked[Request]):
         return self._safeort_live().infer(inputs, share_inputs, decode_strings)
 
     def start_async(
-        self, inputs: Any = None, userdata: Any = None, share_inputs: bool = False
+        self, inputs: object = None, userdata: object = None, share_inputs: bool = False
     ) -> None:
         """Start a run. `wait` raises its error, if it has one."""
         self._safeort_live().start(self, inputs, share_inputs, userdata)
@@ -68,7 +64,7 @@ class InferRequest(Checked[Request]):
         """Stop the run, which then raises InferenceError."""
         self._safeort_live().cancel()
 
-    def set_callback(self, callback: Callable[[Any], object], userdata: Any) -> None:
+    def set_callback(self, callback: Callable[[Any], object], userdata: object) -> None:
         """Have `callback(userdata)` called, on another thread, after each successful async run."""
         arguments.callback("callback", callback)
         request = self._safeort_live()
@@ -92,31 +88,33 @@ class InferRequest(Checked[Request]):
 
     # Tensors.
 
-    def get_tensor(self, name: Any = None, *, port: Any = None) -> Any:
+    def get_tensor(self, name: object = None, *, port: object = None) -> Any:
         """The tensor of an input or output, by name or port. Each run uses it in place."""
         return self._safeort_live().tensor(*self._safeort_locate(port or name))
 
     def get_input_tensor(self, index: int | None = None) -> Any:
         """The tensor of an input by its index, or of the only one."""
         request = self._safeort_live()
-        return request.tensor(request.shape.inputs, request.shape.inputs.index(index))
+        return request.tensor(request.ports.inputs, request.ports.inputs.index(index))
 
     def get_output_tensor(self, index: int | None = None) -> Any:
         """The tensor of an output by its index, or of the only one."""
         request = self._safeort_live()
-        return request.tensor(request.shape.outputs, request.shape.outputs.index(index))
+        return request.tensor(request.ports.outputs, request.ports.outputs.index(index))
 
-    def set_tensor(self, name: Any = None, tensor: Any = None, *, port: Any = None) -> None:
+    def set_tensor(
+        self, name: object = None, tensor: object = None, *, port: object = None
+    ) -> None:
         """Use `tensor` for an input or output, by name or port."""
         self._safeort_live().bind(*self._safeort_locate(port or name), tensor)
 
-    def set_input_tensor(self, index: Any = None, tensor: Any = None) -> None:
+    def set_input_tensor(self, index: object = None, tensor: object = None) -> None:
         """`set_input_tensor(index, tensor)`, or `set_input_tensor(tensor)` for the only input."""
-        self._safeort_bind(self._safeort_live().shape.inputs, index, tensor)
+        self._safeort_bind(self._safeort_live().ports.inputs, index, tensor)
 
-    def set_output_tensor(self, index: Any = None, tensor: Any = None) -> None:
+    def set_output_tensor(self, index: object = None, tensor: object = None) -> None:
         """`set_output_tensor(index, tensor)`, or `set_output_tensor(tensor)` for the only one."""
-        self._safeort_bind(self._safeort_live().shape.outputs, index, tensor)
+        self._safeort_bind(self._safeort_live().ports.outputs, index, tensor)
 
     def set_tensors(self, inputs: Any, tensors: Sequence[Any] | None = None) -> None:
         """Tensors by name or port, or one input's name or port and the tensors of its batch."""
@@ -132,7 +130,7 @@ class InferRequest(Checked[Request]):
         for index, tensor in inputs.items():
             self.set_input_tensor(index, tensor)
 
-    def set_output_tensors(self, outputs: Mapping[int, Any]) -> None:
+    def set_output_tensors(self, outputs: Mapping[int, object]) -> None:
         """Tensors by index."""
         for index, tensor in outputs.items():
             self.set_output_tensor(index, tensor)
@@ -147,17 +145,17 @@ class InferRequest(Checked[Request]):
         """The tensor of each output."""
         return list(map(self.get_output_tensor, range(len(self.model_outputs))))
 
-    def _safeort_bind(self, ports: Ports, index: Any, tensor: Any) -> None:
+    def _safeort_bind(self, ports: Ports, index: object, tensor: object) -> None:
         index, tensor = (None, index) if tensor is None else (index, tensor)
         self._safeort_live().bind(ports, ports.index(index), tensor)
 
-    def _safeort_locate(self, key: Any) -> tuple[Ports, int]:
-        shape = self._safeort_live().shape
+    def _safeort_locate(self, key: object) -> tuple[Ports, int]:
+        model = self._safeort_live().ports
         is_result = hasattr(key, "get_node") and key.get_node().get_type_name() == "Result"
-        for ports in (shape.inputs, shape.outputs)[is_result:]:
+        for ports in (model.outputs,) if is_result else (model.inputs, model.outputs):
             if (index := ports.find(key)) is not None:
                 return ports, index
-        hints = f"{shape.inputs.hint(key)} {shape.outputs.hint(key)}"
+        hints = f"{model.inputs.hint(key)} {model.outputs.hint(key)}"
         raise invalid(f"The model has no input or output {key!r:.100}. {hints}")
 
     # The model, and the state.
@@ -165,18 +163,17 @@ class InferRequest(Checked[Request]):
     @property
     def model_inputs(self) -> list[Any]:
         """The compiled model's input ports."""
-        return list(self._safeort_live().shape.inputs.natives)
+        return list(self._safeort_live().ports.inputs.natives)
 
     @property
     def model_outputs(self) -> list[Any]:
         """The compiled model's output ports."""
-        return list(self._safeort_live().shape.outputs.natives)
+        return list(self._safeort_live().ports.outputs.natives)
 
-    def get_compiled_model(self) -> CompiledModel:
-        """The model that made this request."""
+    def get_compiled_model(self) -> Any:
+        """The `CompiledModel` that made this request."""
         request = self._safeort_live()
-        compiled: CompiledModel = request.slot.handle() or request.owner
-        return compiled
+        return request.slot.handle() or request.owner
 
     def query_state(self) -> list[VariableState]:
         """The variables of this request's state."""
@@ -196,21 +193,17 @@ class InferRequest(Checked[Request]):
         return self.get_profiling_info()
 
 
-def open_request(slot: Slot, shape: Shape, owner: object) -> InferRequest:
-    return InferRequest.__new__(InferRequest)._safeort_own(Request(slot, shape, owner))
+def open_request(slot: Slot, ports: ModelPorts, owner: object) -> InferRequest:
+    return InferRequest.__new__(InferRequest)._safeort_own(Runner(slot, ports, owner))
 
 
-def _batch(tensors: Sequence[Any]) -> Any:
+def _batch(tensors: Sequence[Any]) -> object:
     return tensors[0] if len(tensors) == 1 else Batch(tensors)
 
 
-def _profile(status: str, real: int, cpu: int, *names: str) -> Any:
+def _profile(status: str, real: int, cpu: int, *names: str) -> object:
     info = vendors.openvino().ProfilingInfo()
-    ticks = functools.partial(timedelta, 0, 0)
-    info.status, info.real_time, info.cpu_time = (
-        info.Status.__members__[status],
-        ticks(real),
-        ticks(cpu),
-    )
+    info.status = info.Status.__members__[status]
+    info.real_time, info.cpu_time = timedelta(microseconds=real), timedelta(microseconds=cpu)
     info.node_name, info.exec_type, info.node_type = names
     return info

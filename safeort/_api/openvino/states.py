@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safeort._api.openvino.checked import invalid
-from safeort._api.openvino.feeding import Tensor
+from safeort._api.openvino.base import invalid
+from safeort._api.openvino.native import Tensor
 from safeort._model import values
 from safeort._runtimes.openvino import tensors
 
@@ -20,18 +20,18 @@ class States:
 
     def __init__(self, invoke: Callable[..., Any]) -> None:
         self._invoke = invoke
-        self.lent: dict[str, tuple[Any, bytes]] = {}  # each with the bytes that it began with
+        self.lent: dict[str, tuple[Tensor, bytes]] = {}  # each with the bytes that it began with
 
     def query(self, owner: object) -> list[VariableState]:
         return [VariableState(self, name, owner) for name in self._invoke("query_state")]
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str) -> Tensor:
         if name not in self.lent:
             tensor = tensors.copy_of(self._invoke("get_state", name))
             self.lent[name] = tensor, _content(tensor)
         return self.lent[name][0]
 
-    def set(self, name: str, tensor: Any) -> None:
+    def set(self, name: str, tensor: Tensor) -> None:
         self._invoke("set_state", name, tensors.read(tensor))
         self.lent.pop(name, None)
 
@@ -46,7 +46,7 @@ class States:
         self.lent = {}
 
 
-def _content(tensor: Any) -> bytes:
+def _content(tensor: Tensor) -> bytes:
     return values.bytes_of(tensor.data).tobytes()
 
 

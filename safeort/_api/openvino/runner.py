@@ -9,24 +9,25 @@ from __future__ import annotations
 import functools
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from safeort._api import background
-from safeort._api.openvino import feeding
-from safeort._api.openvino.checked import (
+from safeort._api.openvino import conversion
+from safeort._api.openvino.base import (
     as_runtime_error,
     control_for,
     from_a_callback,
+    inference_error,
     invalid,
     invoke,
     perform,
-    stopped,
 )
-from safeort._api.openvino.feeding import Batch, Tensor
-from safeort._api.openvino.jobs import Job, Line
+from safeort._api.openvino.conversion import VIEWABLE, Batch, Input, ModelPorts
+from safeort._api.openvino.jobs import CallbackOrder, Job
+from safeort._api.openvino.native import Tensor
 from safeort._api.openvino.ports import Ports, Results
 from safeort._api.openvino.states import States
 from safeort._base import sync
@@ -35,47 +36,31 @@ from safeort._base.raw_errors import also
 from safeort._engine.calls import Run
 from safeort._engine.lease import Ending
 from safeort._engine.slot import Slot, may_wait
-from safeort._model.signature import DTYPES
-from safeort._model.values import Packed
+from safeort._model.values import Array, Packed
 from safeort._runtimes.openvino import tensors
 from safeort.errors import InferenceError, OwnershipError, SafeOrtError
 
 FOREVER = 1e9
-_PLAIN = DTYPES.keys() - {"string"}
+Outputs = Sequence[Array | Packed]
 
 
-class Shape:
-    """A compiled model's ports. It is `personal` if a run leaves a state or a profile behind."""
-
-    def __init__(self, inputs: Ports, outputs: Ports, *, personal: bool) -> None:
-        self.inputs, self.outputs, self.personal = inputs, outputs, personal
-        # A plain run would convert these as onnxruntime does.
-        self._unusual = not _PLAIN.issuperset(outputs.elements)
-
-    def call(self, given: dict[int, Any], offers: dict[int, Any]) -> Run:
-        feed = feeding.feed_of(self.inputs, given)
-        if not (offers or self._unusual):
-            return Run(None, feed)
-        return Run.into({p.name: offers.get(i) for i, p in enumerate(self.outputs.declared)}, feed)
-
-
-class Request:
-    def __init__(self, slot: Slot, shape: Shape, owner: Any) -> None:
-        self.slot, self.shape = slot, shape
+class Runner:
+    def __init__(self, slot: Slot, ports: ModelPorts, owner: object) -> None:
+        self.slot, self.ports = slot, ports
         self.owner = owner  # the CompiledModel, kept open
         self.ending: Ending | None = None
-        self.userdata: Any = None
-        self.callback: Callable[[Any, Request], object] | None = None  # given the handle too
-        self.line: Line | None = None  # these two are its queue's
+        self.userdata: object = None
+        self.callback: Callable[[Any, Runner], object] | None = None  # the first is the handle
+        self.order: CallbackOrder | None = None  # its queue's, if it is in one
         self.latency = 0.0
         self.job: Job | None = None  # the latest
-        # Without one, any of the backend's requests serves, and workers take their fast path.
-        self._companion = Companion(own_state=True) if shape.personal else None
-        self.states = States(functools.partial(Request.invoke, weakref.proxy(self)))
-        self._inputs: dict[int, Any] = {}
+        # A companion ties this request to one native request. Without one, any of them serves.
+        self._companion = Companion(own_state=True) if ports.per_request else None
+        self.states = States(functools.partial(Runner.invoke, weakref.proxy(self)))
+        self._inputs: dict[int, Input] = {}
         self._bound: set[int] = set()  # inputs whose tensor the caller set or asked for
         self._shared: set[int] = set()  # inputs that lie in an array of the caller's
-        self._outputs: dict[int, Any] = {}
+        self._outputs: dict[int, Tensor | Array | Packed] = {}
         # A run claims the request by entering its control here, inside a `try`. Taking it out is
         # one C call, made first in the handler, so that no interrupt can leave the request busy.
         self._running: dict[Control, None] = {}
@@ -95,50 +80,59 @@ class Request:
         if self._running:
             raise _busy()
 
-    def tensor(self, ports: Ports, index: int) -> Any:
+    def tensor(self, ports: Ports, index: int) -> Tensor:
         self.check_idle()
-        held = self._inputs if ports.kind == "input" else self._outputs
-        value = held.get(index)
-        if type(value) is Batch:
+        is_input = ports.kind == "input"
+        value = self._inputs.get(index) if is_input else self._outputs.get(index)
+        if isinstance(value, Batch):
             raise invalid(
                 "get_tensor shall not be used together with batched set_tensors/set_input_tensors. "
                 "Write to the tensors of the batch."
             )
         if value is None:
-            held[index] = _blank(ports, index)
-        elif not isinstance(value, Tensor):
-            shared = ports.kind == "input" and index in self._shared
-            held[index] = tensors.around(value) if shared else tensors.copy_of(value)
-        if ports.kind == "input":
+            tensor = _blank(ports, index)
+        elif isinstance(value, Tensor):
+            tensor = value
+        else:
+            shared = is_input and index in self._shared
+            tensor = tensors.around(value) if shared else tensors.copy_of(value)
+        if is_input:
+            self._inputs[index] = tensor
             self._bound.add(index)
-        return held[index]
+        else:
+            self._outputs[index] = tensor
+        return tensor
 
-    def bind(self, ports: Ports, index: int, tensor: Any) -> None:
+    def bind(self, ports: Ports, index: int, tensor: object) -> None:
         self.check_idle()
-        batched = type(tensor) is Batch and ports.kind == "input"
-        feeding.check_tensor(ports, index, tensor.joined() if batched else tensor)
-        (self._inputs if ports.kind == "input" else self._outputs)[index] = tensor
-        if ports.kind == "input":
-            self._shared.discard(index)
-            self._bound.add(index)
+        if ports.kind == "output":
+            self._outputs[index] = conversion.check_tensor(ports, index, tensor)
+            return
+        if isinstance(tensor, Batch):
+            conversion.check_tensor(ports, index, tensor.joined())
+            self._inputs[index] = tensor
+        else:
+            self._inputs[index] = conversion.check_tensor(ports, index, tensor)
+        self._shared.discard(index)
+        self._bound.add(index)
 
-    def results(self, decode_strings: bool = True) -> Results:
+    def results(self) -> Results:
         self.check_idle()
-        return self._copy_results(decode_strings)
+        return self._copy_results(decode_strings=True)
 
     def _copy_results(self, decode_strings: bool) -> Results:
-        ports, copies = self.shape.outputs, []
+        ports, copies = self.ports.outputs, []
         for index, element in enumerate(ports.elements):
             value = self._outputs.get(index)
             if value is None or isinstance(value, Tensor):
                 copies.append(tensors.read(value or _blank(ports, index), element))
             else:
-                copies.append(value if type(value) is Packed else value.copy())
-        return feeding.results_of(ports, copies, decode_strings)
+                copies.append(value if isinstance(value, Packed) else value.copy())
+        return conversion.results_of(ports, copies, decode_strings)
 
     # Running.
 
-    def infer(self, inputs: Any, share: bool, decode_strings: bool) -> Results:
+    def infer(self, inputs: object, share: bool, decode_strings: bool) -> Results:
         control = self._control()
         try:
             call = self._begin(control, inputs, share)
@@ -153,25 +147,25 @@ class Request:
 
     def start(
         self,
-        handle: Any,
-        inputs: Any,
+        handle: object,
+        inputs: object,
         share: bool,
-        userdata: Any,
+        userdata: object,
         failed: Callable[[BaseException], object] | None = None,
     ) -> None:
         """The error of the run or its callback goes to `failed`, or else is raised by `wait`."""
-        line, callback = self.line, self.callback
-        job = Job(self.slot, self._control(), line)
+        order, callback = self.order, self.callback
+        job = Job(self.slot, self._control(), order)
 
-        def done(outputs: Any, error: BaseException | None) -> None:
+        def done(outputs: Outputs, error: BaseException | None) -> None:
             took = time.perf_counter() - began
-            if line is None:
+            if order is None:
                 return conclude(outputs, error, took)
             job.conclude = lambda: conclude(outputs, error, took)
             job.ran.set()
-            line.advance()
+            order.advance()
 
-        def conclude(outputs: Any, error: BaseException | None, took: float) -> None:
+        def conclude(outputs: Outputs, error: BaseException | None, took: float) -> None:
             if job.finished.done:
                 return  # its start was interrupted, and the request has moved on
             try:
@@ -198,8 +192,8 @@ class Request:
             self.job, began = job, time.perf_counter()
             if userdata is not None:
                 self.userdata = userdata
-            if line is not None:
-                line.join(job)
+            if order is not None:
+                order.join(job)
             background.submit(self.slot, call, job.control, done)
         except BaseException as error:
             self._running.pop(job.control, None)
@@ -207,8 +201,8 @@ class Request:
                 job.control.stop("terminate")
                 job.finished.set()
                 job.ran.set()
-                if line is not None:  # a job from another thread may be ready behind this one
-                    sync.soon("job", line.advance)
+                if order is not None:  # a job from another thread may be ready behind this one
+                    sync.soon("job", order.advance)
             raise as_runtime_error(error) from error.__cause__
 
     def wait(self, timeout: float) -> bool:
@@ -228,7 +222,7 @@ class Request:
         for control in list(self._running):
             control.stop("terminate")
 
-    def invoke(self, method: str, *arguments: Any) -> Any:
+    def invoke(self, method: str, *arguments: object) -> Any:
         if self.ending is not None:
             raise as_runtime_error(self.ending.error())
         self.check_idle()
@@ -237,9 +231,9 @@ class Request:
     def _control(self) -> Control:
         return control_for(self.slot.current.model.timeout, self._companion)
 
-    def _begin(self, control: Control, inputs: Any, share: bool) -> Run:
-        ports = self.shape.inputs
-        given = feeding.gather(ports, inputs)
+    def _begin(self, control: Control, inputs: object, share: bool) -> Run:
+        ports = self.ports.inputs
+        given = conversion.gather(ports, inputs)
         self._forget_a_run_lost_in_a_fork()
         if self.states.lent:
             self.states.write_back()
@@ -247,35 +241,40 @@ class Request:
         if len(self._running) > 1:
             raise _busy()
         if len(given) < len(ports.natives):  # with none at all, the last run is repeated
-            feeding.require(ports, [*given, *(self._bound if given else self._inputs)])
+            conversion.require(ports, [*given, *(self._bound if given else self._inputs)])
         for index, value in given.items():
             self._take(index, value, share)
         if self.slot.current.model.in_worker:  # which can't reach a tensor's memory
-            return self.shape.call(self._inputs, {})
+            return self.ports.call(self._inputs, {})
         offers = {
             index: value.data
             for index, value in self._outputs.items()
-            if isinstance(value, Tensor) and self.shape.outputs.elements[index] in _PLAIN
+            if isinstance(value, Tensor) and self.ports.outputs.elements[index] in VIEWABLE
         }
-        return self.shape.call(self._inputs, offers)
+        return self.ports.call(self._inputs, offers)
 
-    def _take(self, index: int, value: Any, share: bool) -> None:
+    def _take(self, index: int, value: Tensor | Array | Packed, share: bool) -> None:
+        """Write into the input's tensor if the caller holds that, as OpenVINO does."""
         if share or isinstance(value, Tensor):
             self._inputs[index] = value
             self._bound.discard(index)
             (self._shared.discard if isinstance(value, Tensor) else self._shared.add)(index)
-        elif index not in self._bound or type(self._inputs[index]) is Batch:
+        elif index not in self._bound or isinstance(held := self._inputs[index], Batch):
             self._bound.discard(index)
-            self._inputs[index] = tensors.copy_of(value) if type(value) is Packed else value.copy()
+            self._inputs[index] = (
+                tensors.copy_of(value) if isinstance(value, Packed) else value.copy()
+            )
             self._shared.discard(index)
-        elif index in self._shared and tuple(self._inputs[index].shape) != value.shape:
+        elif index in self._shared and tuple(held.shape) != value.shape:
             self._inputs[index] = tensors.copy_of(value)  # the caller's array can't grow
             self._shared.discard(index)
         else:
-            tensors.write(self._inputs[index], value)
+            tensors.write(held, value)
 
-    def _store(self, outputs: list[Any], call: Run, control: Control, took: float) -> None:
-        if control.reason == "terminate":  # too late to stop it
+    def _store(self, outputs: Outputs, call: Run, control: Control, took: float) -> None:
+        if (
+            control.reason == "terminate"
+        ):  # a cancel() that came too late to stop the run still counts
             raise control.error()
         self.latency = took * 1000
         offers = list(call.places.values()) if call.places else [None] * len(outputs)
@@ -293,7 +292,7 @@ class Request:
             self._running.pop(job.control, None)
 
 
-def _blank(ports: Ports, index: int) -> Any:
+def _blank(ports: Ports, index: int) -> Tensor:
     """As OpenVINO makes one: a free dimension is 0."""
     shape = ports.shapes[index]
     sizes = [d.get_length() if d.is_static else 0 for d in shape] if shape.rank.is_static else [0]
@@ -310,5 +309,5 @@ def _busy() -> SafeOrtError:
 
 def _explained(error: BaseException, control: Control) -> BaseException:
     if control.reason == "terminate" and isinstance(error, InferenceError):
-        return stopped("Infer Request was canceled by its cancel().")
+        return inference_error("Infer Request was canceled by its cancel().")
     return as_runtime_error(error)

@@ -8,12 +8,13 @@ from __future__ import annotations
 import abc
 import contextlib
 import copyreg
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsIndex
 
 from safeort._api import options
 from safeort._api.onnxruntime import binding, ortvalue, session
 from safeort._base import arguments, callers, vendors
 from safeort._model import signature
+from safeort._model.files.snapshot import ModelSource
 from safeort._runtimes.onnxruntime import native_options
 
 _RawSessionOptions: Any = vendors.onnxruntime_core().SessionOptions
@@ -21,7 +22,7 @@ _RawRunOptions: Any = vendors.onnxruntime_core().RunOptions
 _RAW = vendors.onnxruntime_wrappers()
 
 
-class _StandIn(abc.ABCMeta):
+class _DropIn(abc.ABCMeta):
     """Lets `isinstance(x, onnxruntime.InferenceSession)` go on accepting what it used to, and
     safeort's own sessions too. It is an ABCMeta so that subclasses can mix in an ABC."""
 
@@ -31,17 +32,17 @@ class _StandIn(abc.ABCMeta):
         ) or super().__instancecheck__(instance)
 
 
-class InferenceSession(session.InferenceSession, metaclass=_StandIn):
+class InferenceSession(session.InferenceSession, metaclass=_DropIn):
     _safeort_also = (session.InferenceSession, _RAW.InferenceSession)
     _safeort_quiet = True
     _safeort_defaults: ClassVar[dict[str, Any]] = {}
 
     def __init__(
         self,
-        path_or_bytes: Any,
-        sess_options: Any = None,
-        providers: Any = None,
-        provider_options: Any = None,
+        path_or_bytes: ModelSource,
+        sess_options: object = None,
+        providers: object = None,
+        provider_options: object = None,
         **keywords: Any,
     ) -> None:
         # Somebody else's package may rely on onnxruntime ignoring these.
@@ -62,40 +63,40 @@ class InferenceSession(session.InferenceSession, metaclass=_StandIn):
         if providers is not None or "device" in keywords:
             defaults.pop("providers", None)
             defaults.pop("provider_options", None)
-        chosen = {name: value for name, value in given.items() if value is not None}
-        super().__init__(path_or_bytes, **defaults | chosen | keywords)
+        defaults.update((name, value) for name, value in given.items() if value is not None)
+        super().__init__(path_or_bytes, **defaults | keywords)
 
     def _safeort_blank_options(self) -> options.SessionOptions:
         return SessionOptions()
 
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+    def set_providers(self, providers: object = None, provider_options: object = None) -> None:
         if "device" not in InferenceSession._safeort_defaults:  # which overrides a package's choice
             super().set_providers(providers, provider_options)
         self._safeort_live()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if type(self) is not InferenceSession:
             return super().__reduce_ex__(protocol)
         return _as_plain(session.InferenceSession, self)
 
 
-class OrtValue(ortvalue.OrtValue, metaclass=_StandIn):
+class OrtValue(ortvalue.OrtValue, metaclass=_DropIn):
     _safeort_also = (ortvalue.OrtValue, _RAW.OrtValue)
 
 
-class NodeArg(signature.NodeArg, metaclass=_StandIn):
+class NodeArg(signature.NodeArg, metaclass=_DropIn):
     _safeort_also = (signature.NodeArg, vendors.onnxruntime_core().NodeArg)
 
 
-class ModelMetadata(signature.ModelMetadata, metaclass=_StandIn):
+class ModelMetadata(signature.ModelMetadata, metaclass=_DropIn):
     _safeort_also = (signature.ModelMetadata, vendors.onnxruntime_core().ModelMetadata)
 
 
-class IOBinding(binding.IOBinding, metaclass=_StandIn):
+class IOBinding(binding.IOBinding, metaclass=_DropIn):
     _safeort_also = (binding.IOBinding, _RAW.IOBinding)
     _safeort_quiet = True
 
-    def __new__(cls, session: Any = None) -> Any:
+    def __new__(cls, session: object = None) -> Any:
         if isinstance(session, _RAW.InferenceSession):
             return _RAW.IOBinding(session)
         return super().__new__(cls)
@@ -108,7 +109,7 @@ class _Mirrored(options._Options):
     _safeort_quiet = True
     _safeort_native: ClassVar[Any]
     _safeort_plain: ClassVar[type]
-    _safeort_keep: list[Any] = []  # noqa: RUF012 - replaced in __init__
+    _safeort_keep: list[object] = []  # noqa: RUF012 - replaced in __init__
 
     def __init__(self) -> None:
         self._safeort_native.__init__(self)
@@ -138,7 +139,7 @@ class _Mirrored(options._Options):
                 self, key, value
             )
 
-    def _safeort_call(self, method: str, *given: Any) -> None:
+    def _safeort_call(self, method: str, *given: object) -> None:
         super()._safeort_call(method, *given)
         # Adding a provider natively would load its driver here, before any probe. Likewise an
         # isolated session's custom-op library has no business in this process.
@@ -149,7 +150,7 @@ class _Mirrored(options._Options):
         if not risky:
             native_options.replay(self, method, given, self._safeort_keep)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return _as_plain(self._safeort_plain, self)
 
 
@@ -167,6 +168,6 @@ class RunOptions(_Mirrored, options.RunOptions, _RawRunOptions):  # type: ignore
         self._safeort_native.terminate.fset(self, on)
 
 
-def _as_plain(cls: type, instance: Any) -> tuple[Any, ...]:
+def _as_plain(cls: type, instance: object) -> tuple[object, ...]:
     """Pickle as the public class, so that the pickle opens where install() was never called."""
     return copyreg._reconstructor, (cls, object, None), instance.__getstate__()  # type: ignore[attr-defined]

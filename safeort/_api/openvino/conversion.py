@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy import ndarray
 
-from safeort._api.openvino.checked import invalid
+from safeort._api.openvino.base import invalid
+from safeort._api.openvino.native import OVDict, Tensor
 from safeort._api.openvino.ports import Ports, Results
-from safeort._base import arguments, vendors
-from safeort._model import values
+from safeort._base import arguments
+from safeort._engine.calls import Run
 from safeort._model.signature import DTYPES, ELEMENT_NUMBERS
-from safeort._model.values import Packed
+from safeort._model.values import Array, Feed, Packed
 from safeort._runtimes.feeds import shape_problem
 from safeort._runtimes.openvino import tensors
 
-Tensor: Any = vendors.openvino().Tensor
-_OVDict: Any = vendors.openvino().utils.data_helpers.OVDict
 
-
-class Batch(tuple[Any, ...]):
+class Batch(tuple[Tensor, ...]):
     """The tensors that make up one input. Each run reads what they then hold."""
 
-    def joined(self) -> Any:
+    def joined(self) -> Tensor:
         """One tensor, with the batch as its first dimension."""
         if not all(isinstance(each, Tensor) for each in self):
             raise invalid("A batch is a list of openvino.Tensor objects.", "TypeError")
@@ -38,14 +35,40 @@ class Batch(tuple[Any, ...]):
         return whole
 
 
-def gather(ports: Ports, inputs: Any) -> dict[int, Any]:
+Input = Tensor | Batch | Array | Packed
+
+# The element types for which numpy can view a tensor's own memory.
+VIEWABLE = DTYPES.keys() - {"string"}
+
+
+class ModelPorts:
+    """A compiled model's inputs and outputs.
+
+    With `per_request`, a run leaves a state or a profile behind in the native request, so each
+    InferRequest needs a native one of its own.
+    """
+
+    def __init__(self, inputs: Ports, outputs: Ports, *, per_request: bool) -> None:
+        self.inputs, self.outputs, self.per_request = inputs, outputs, per_request
+        # Without places, a run converts strings and bfloat16 as onnxruntime does, not as OpenVINO.
+        self._needs_places = not VIEWABLE.issuperset(outputs.elements)
+
+    def call(self, given: Mapping[int, Input], offers: Mapping[int, Array]) -> Run:
+        """`offers` are the arrays that outputs may be written to, by index."""
+        feed = _feed_of(self.inputs, given)
+        if not (offers or self._needs_places):
+            return Run(None, feed)
+        return Run.into({p.name: offers.get(i) for i, p in enumerate(self.outputs.declared)}, feed)
+
+
+def gather(ports: Ports, inputs: object) -> dict[int, Tensor | Array | Packed]:
     """By index, each input as the Tensor that was given, or as a value of the port's type."""
-    pairs: Iterable[tuple[Any, Any]]
+    pairs: Iterable[tuple[object, object]]
     if type(inputs) is dict:
         pairs = inputs.items()
     elif inputs is None:
         pairs = ()
-    elif isinstance(inputs, _OVDict):  # one model's results, as the next one's inputs
+    elif isinstance(inputs, OVDict):  # one model's results, as the next one's inputs
         pairs = enumerate(inputs.values())
     elif isinstance(inputs, Mapping):
         pairs = inputs.items()
@@ -53,19 +76,18 @@ def gather(ports: Ports, inputs: Any) -> dict[int, Any]:
         pairs = enumerate(inputs)
     else:
         pairs = [(None, inputs)]
-    gathered = {}
+    gathered: dict[int, Tensor | Array | Packed] = {}
     for key, value in pairs:
         index = ports.index(key)
         if isinstance(value, Tensor):
-            check_tensor(ports, index, value)
+            gathered[index] = check_tensor(ports, index, value)
         else:
-            value = _convert(ports, index, value)
-            _check_shape(ports, index, value.shape)
-        gathered[index] = value
+            gathered[index] = converted = _convert(ports, index, value)
+            _check_shape(ports, index, converted.shape)
     return gathered
 
 
-def check_tensor(ports: Ports, index: int, tensor: Any) -> None:
+def check_tensor(ports: Ports, index: int, tensor: object) -> Tensor:
     name = ports.declared[index].name
     if not isinstance(tensor, Tensor):
         kind = type(tensor).__name__
@@ -75,10 +97,11 @@ def check_tensor(ports: Ports, index: int, tensor: Any) -> None:
         raise invalid(f"The {ports.kind} {name!r} is of type {expected}, but the tensor is {got}.")
     if ports.kind == "input" or ports.shapes[index].is_static:
         _check_shape(ports, index, tuple(tensor.shape))
+    return tensor
 
 
 def require(ports: Ports, present: Iterable[int]) -> None:
-    """OpenVINO would run on whatever an earlier call had left there."""
+    """Refuse a missing input, for which OpenVINO would use what an earlier call left."""
     missing = sorted(set(range(len(ports.natives))).difference(present))
     if missing:
         names = arguments.listing([ports.declared[index].name for index in missing])
@@ -88,46 +111,48 @@ def require(ports: Ports, present: Iterable[int]) -> None:
         )
 
 
-def feed_of(ports: Ports, given: Mapping[int, Any]) -> dict[str, Any]:
+def _feed_of(ports: Ports, given: Mapping[int, Input]) -> Feed:
     feed = {}
     for index, value in given.items():
         element = ports.elements[index]
         if type(value) is Batch:
             value = value.joined()
-        if isinstance(value, Tensor):
-            value = tensors.view(value, element)
-        feed[ports.declared[index].name] = _for_a_feed(value) if element == "string" else value
+        data = tensors.view(value, element) if isinstance(value, Tensor) else value
+        if element == "string" and isinstance(data, ndarray):
+            data = _for_a_feed(data)
+        feed[ports.declared[index].name] = data
     return feed
 
 
-def _for_a_feed(strings: values.Array) -> values.Array:
+def _for_a_feed(strings: Array) -> Array:
     """A feed takes what is not UTF-8, NULs and all, only as an array of raw bytes."""
     try:
         "".join(strings.flat).encode()
     except UnicodeEncodeError:
         try:
-            encoded: values.Array = tensors.as_bytes(strings)
+            encoded: Array = tensors.as_bytes(strings)
         except UnicodeEncodeError as error:
             raise invalid(f"A string input is not valid text: {error}") from None
         return encoded.view(f"V{encoded.itemsize}")
     return strings
 
 
-def results_of(ports: Ports, outputs: list[Any], decode_strings: bool) -> Results:
+def results_of(ports: Ports, outputs: Iterable[Array | Packed], decode_strings: bool) -> Results:
     """`outputs` become the caller's."""
-    arrays = []
+    arrays: list[Array] = []
     for value in outputs:
-        if type(value) is Packed:
-            value = tensors.copy_of(value).data
-        elif value.dtype.hasobject:
-            value = (
-                tensors.decoded(value).astype(str) if decode_strings else tensors.as_bytes(value)
-            )
-        arrays.append(value)
+        if isinstance(value, Packed):
+            arrays.append(tensors.copy_of(value).data)
+        elif not value.dtype.hasobject:
+            arrays.append(value)
+        elif decode_strings:
+            arrays.append(tensors.decoded(value).astype(str))
+        else:
+            arrays.append(tensors.as_bytes(value))
     return Results(ports, arrays)
 
 
-def _is_data(items: list[Any] | tuple[Any, ...]) -> bool:
+def _is_data(items: Sequence[object]) -> bool:
     """Whether `items` is itself the content of a tensor, and not a list of tensors."""
     return isinstance(items, list) and all(
         isinstance(item, str | bytes | int | float) or (isinstance(item, list) and _is_data(item))
@@ -139,13 +164,13 @@ def _check_shape(ports: Ports, index: int, shape: tuple[int, ...]) -> None:
     port = ports.declared[index]
     if shape == port.shape:
         return
-    if not port.shape and (ports.shapes[index].rank.is_dynamic or math.prod(shape) == 1):
+    if not port.shape and (not ports.shapes[index].rank.is_static or math.prod(shape) == 1):
         return
     if problem := shape_problem(port, shape):
         raise invalid(problem[0])
 
 
-def _convert(ports: Ports, index: int, value: Any) -> Any:
+def _convert(ports: Ports, index: int, value: object) -> Array | Packed:
     element, port = ports.elements[index], ports.declared[index]
     dtype = DTYPES.get(element)
     if type(value) is ndarray and value.dtype is dtype and value.ndim and element != "string":
@@ -162,7 +187,8 @@ def _convert(ports: Ports, index: int, value: Any) -> Any:
     if not array.ndim:  # a number will do for any shape that holds one
         array = array.reshape((1,) * len(port.shape))
     if element == "string":
-        return tensors.as_text(array)
+        text: Array = tensors.as_text(array)
+        return text
     if element == "bfloat16":
         return Packed(_as_bfloat16(array), ELEMENT_NUMBERS[element], array.shape)
     if dtype is None:
@@ -177,7 +203,7 @@ def _convert(ports: Ports, index: int, value: Any) -> Any:
     return cast
 
 
-def _as_bfloat16(array: values.Array) -> values.Array:
+def _as_bfloat16(array: Array) -> Array:
     """OpenVINO shows bfloat16 as float16, so an array of that type is taken bit for bit."""
     if array.dtype == np.float16:
         return np.ascontiguousarray(array)

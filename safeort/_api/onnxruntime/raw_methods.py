@@ -1,4 +1,4 @@
-"""The rest of onnxruntime.InferenceSession: everything but `run` and the common getters."""
+"""The methods that a session has because onnxruntime's does, besides those of `Runnable`."""
 
 from __future__ import annotations
 
@@ -19,18 +19,19 @@ from safeort._base.raw_errors import also
 from safeort._engine.calls import Invoke, Run
 from safeort._engine.lease import Lease
 from safeort._engine.slot import Slot
-from safeort._model.recipe import SETUP_CALLS, Plan
+from safeort._model.recipe import SETUP_CALLS
 from safeort._model.settings import carried_by
 from safeort._model.signature import NodeArg
 from safeort._runtimes.feeds import Feeds
 from safeort.errors import InvalidInputError, UnsupportedError
 
 
-class OnnxRuntimeSurface(Runnable[Slot]):
-    def _safeort_plan(self) -> Plan:
-        return self._safeort_live().current.model.plan
+class OnnxRuntimeMethods(Runnable[Slot]):
+    def _safeort_allow_fallback(self, allowed: bool) -> None:
+        model = self._safeort_live().current.model
+        model.replan(model.plan._replace(enable_fallback=allowed))
 
-    def _safeort_call(self, method: str, *given: Any) -> Any:
+    def _safeort_call(self, method: str, *given: object) -> Any:
         slot = self._safeort_live()
         model = slot.current.model
         result = slot.perform(Invoke(method, given), None)
@@ -43,10 +44,10 @@ class OnnxRuntimeSurface(Runnable[Slot]):
     def run_async(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
+        input_feed: Mapping[str, object],
         callback: Callable[[list[Any], Any, str], object],
-        user_data: Any,
-        run_options: Any = None,
+        user_data: object,
+        run_options: object = None,
     ) -> None:
         """Run on another thread, then call `callback(results, user_data, error_message)` there."""
         slot = self._safeort_live()
@@ -55,8 +56,8 @@ class OnnxRuntimeSurface(Runnable[Slot]):
     def run_with_ort_values(
         self,
         output_names: Sequence[str] | None,
-        input_dict_ort_values: Mapping[str, Any],
-        run_options: Any = None,
+        input_dict_ort_values: Mapping[str, object],
+        run_options: object = None,
     ) -> list[OrtValue]:
         """Like `run`, but the inputs and the results are OrtValues."""
         slot = self._safeort_live()
@@ -67,7 +68,7 @@ class OnnxRuntimeSurface(Runnable[Slot]):
             control = control_for(run_options, None, held.model.plan)
             results = held.perform(Run.into(dict.fromkeys(names), input_dict_ort_values), control)
         finally:
-            held.queued = False  # before anything that can be interrupted: a close waits for it
+            held.queued = False  # first, as a close waits for queued holds and Ctrl-C may follow
             slot.release(held, wait=False)
         by_name = dict(zip(dict.fromkeys(names), results, strict=True))
         return [OrtValue._safeort_of(by_name[name]) for name in names]
@@ -76,7 +77,7 @@ class OnnxRuntimeSurface(Runnable[Slot]):
         """Make an IOBinding for the current model. It goes stale when that model is swapped."""
         return IOBinding(self)
 
-    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
         """Run on the binding's inputs, and leave the results in its outputs."""
         slot = self._safeort_live()
         if not isinstance(iobinding, IOBinding) or iobinding._safeort_live().slot is not slot:
@@ -86,7 +87,7 @@ class OnnxRuntimeSurface(Runnable[Slot]):
 
     def run_with_ortvaluevector(
         self,
-        run_options: Any,
+        run_options: object,
         feed_names: Sequence[str],
         feeds: Any,
         fetch_names: Sequence[str],
@@ -116,22 +117,18 @@ class OnnxRuntimeSurface(Runnable[Slot]):
         providers = self._safeort_resource.read(Lease.placement).providers
         return {name: dict(options) for name, options in providers.items()}
 
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+    def set_providers(self, providers: object = None, provider_options: object = None) -> None:
         """Swap to the same model on other providers. If that fails, nothing changes."""
         settings = {"providers": providers, "provider_options": provider_options}
         swapping.reload(self._safeort_live(), settings)
 
     def disable_fallback(self) -> None:
         """Stay on the present device, whatever happens to it."""
-        self._safeort_live().current.model.replan(
-            self._safeort_plan()._replace(enable_fallback=False)
-        )
+        self._safeort_allow_fallback(False)
 
     def enable_fallback(self) -> None:
         """Undo `disable_fallback`, so that the session may move on from a device that fails."""
-        self._safeort_live().current.model.replan(
-            self._safeort_plan()._replace(enable_fallback=True)
-        )
+        self._safeort_allow_fallback(True)
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
         """Change provider options on the loaded model. A replacement worker gets them too."""
@@ -141,7 +138,7 @@ class OnnxRuntimeSurface(Runnable[Slot]):
         """What the providers have learned about their fastest kernels."""
         return list(self._safeort_call("get_tuning_results"))
 
-    def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
+    def set_tuning_results(self, results: object, *, error_on_invalid: bool = False) -> None:
         """Give the providers results that `get_tuning_results` returned earlier."""
         self._safeort_call("set_tuning_results", results, error_on_invalid)
 
@@ -152,7 +149,7 @@ class OnnxRuntimeSurface(Runnable[Slot]):
     def create_ortvalue_from_shape_and_type(
         self,
         shape: Sequence[int],
-        element_type: Any,
+        element_type: object,
         device_type: str,
         device_id: int = 0,
         vendor_id: int = -1,
@@ -177,7 +174,7 @@ class OnnxRuntimeSurface(Runnable[Slot]):
 
     def get_session_options(self) -> SessionOptions:
         """A copy of the options that the model was loaded with. It needs no closing."""
-        plan = self._safeort_plan()
+        plan = self._safeort_live().current.model.plan
         carried = plan.options_from_model and carried_by(self._safeort_signature().metadata)
         return self._safeort_blank_options()._safeort_fill(carried or plan.options, quiet=True)
 

@@ -1,8 +1,13 @@
-"""What the handles have in common. Programs written for OpenVINO catch RuntimeError."""
+"""What the OpenVINO handles have in common.
+
+OpenVINO raises RuntimeError for every failure, and programs written for it catch that. So each
+error that leaves these handles is made a RuntimeError too.
+"""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from safeort._api.handle import Handle, Resource
@@ -42,7 +47,15 @@ def from_a_callback(error: BaseException) -> BaseException:
     return twin
 
 
-def stopped(message: str) -> InferenceError:
+@contextlib.contextmanager
+def runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except SafeOrtError as error:
+        raise as_runtime_error(error) from error.__cause__
+
+
+def inference_error(message: str) -> InferenceError:
     return also(InferenceError, message, "RuntimeError")
 
 
@@ -55,7 +68,7 @@ def unsupported(message: str) -> UnsupportedError:
 
 
 def perform(serving: Slot | Lease, call: Call, control: Control | None) -> Any:
-    try:
+    try:  # not `runtime_errors`, whose cost would show in a small run
         return serving.perform(call, control)
     except SafeOrtError as error:
         raise as_runtime_error(error) from error.__cause__
@@ -67,18 +80,18 @@ def control_for(timeout: float | None, companion: Companion | None) -> Control:
     return control
 
 
-def invoke(slot: Slot, companion: Companion | None, method: str, *arguments: Any) -> Any:
-    """A timeout that suits a run may be far too short for this, as for an export."""
+def invoke(slot: Slot, companion: Companion | None, method: str, *arguments: object) -> Any:
+    """Call anything but a run. It gets a minute at least, as an export far outlasts a run."""
     timeout = slot.current.model.timeout
     control = control_for(timeout and max(timeout, _LEAST_PATIENCE), companion)
     return perform(slot, Invoke(method, arguments), control)
 
 
-class Checked(Handle[R]):
+class OpenVinoHandle(Handle[R]):
     _safeort_quiet = True  # OpenVINO's own objects have no `close`
-    _safeort_original: Checked[R] | None = None  # the handle that this is a second name for
+    _safeort_original: OpenVinoHandle[R] | None = None  # kept open, if this is an alias of it
 
-    def _safeort_alias(self, other: Checked[R]) -> None:
+    def _safeort_alias(self, other: OpenVinoHandle[R]) -> None:
         """As with OpenVINO's copy constructors, the two then stand for one thing."""
         self._safeort_resource, self._safeort_original = other._safeort_live(), other
         self._safeort_closes_when_dropped = False
