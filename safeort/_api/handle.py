@@ -40,19 +40,6 @@ class Resource(Protocol):
 R = TypeVar("R", bound=Resource)
 
 
-class Plain:
-    """A resource with nothing to wait for."""
-
-    ending: Ending | None = None
-
-    def close(self, ending: Ending, timeout: float | None = None, wait: bool = True) -> None:
-        self.ending = self.ending or ending
-        self.clear()
-
-    def clear(self) -> None:
-        """Let go of whatever is large."""
-
-
 class _Gone:
     """The resource of a moved-from or half-made handle, so that hot paths need no check."""
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, SupportsIndex, T
 
 import numpy as np
 
-from safeort._api.handle import Handle, Plain
+from safeort._api.handle import Handle
 from safeort._base import arguments, vendors
 from safeort._base.control import Switch
 from safeort._base.raw_errors import also
+from safeort._engine.lease import Ending
 from safeort._model import stored, values
 from safeort._model.settings import (
     PROVIDER_CALLS,
@@ -34,14 +35,16 @@ _RANGES = {"log_severity_level": (-1, 4), "log_verbosity_level": (0, 2**31 - 1)}
 _THREADS = (-1, 4096)  # onnxruntime reads anything below 1 as "choose for me"
 
 
-class Record(Plain):
+class Record:
     """`settings` is replaced on each change, never edited, so taking a copy costs nothing."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.ending: Ending | None = None
         self.switch = Switch()  # `terminate`, or the load cancellation flag
 
-    def clear(self) -> None:
+    def close(self, ending: Ending, timeout: float | None = None, wait: bool = True) -> None:
+        self.ending = self.ending or ending
         self.settings = Settings()
 
 

@@ -289,7 +289,7 @@ class IOBinding(Handle[BindingRecord]):
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Copies of the latest run's results, as arrays that are yours to keep."""
 
-        def copied() -> list[Any]:
+        def copied() -> list[object]:
             results = [value.numpy() for value in self.get_outputs()]
             return [r.copy() if isinstance(r, np.ndarray) else r for r in results]
 

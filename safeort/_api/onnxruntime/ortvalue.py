@@ -280,7 +280,7 @@ def _is_on_another_device(source: Any, target: DeviceTensor) -> bool:
 
 
 def _as_raw(value: Any) -> Any:
-    _raw_class()
+    _runtimes.require("onnxruntime")
     from safeort._runtimes.onnxruntime.native_options import native_value
 
     content = value._safeort_content

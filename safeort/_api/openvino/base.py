@@ -14,7 +14,6 @@ from safeort._api.handle import Handle, Resource
 from safeort._base.control import Companion, Control
 from safeort._base.raw_errors import also, rebuild
 from safeort._engine.calls import Call, Invoke
-from safeort._engine.lease import Lease
 from safeort._engine.slot import Slot
 from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, UnsupportedError
 
@@ -67,9 +66,9 @@ def unsupported(message: str) -> UnsupportedError:
     return also(UnsupportedError, message, "RuntimeError")
 
 
-def perform(serving: Slot | Lease, call: Call, control: Control | None) -> Any:
+def perform(slot: Slot, call: Call, control: Control | None) -> Any:
     try:  # not `runtime_errors`, whose cost would show in a small run
-        return serving.perform(call, control)
+        return slot.perform(call, control)
     except SafeOrtError as error:
         raise as_runtime_error(error) from error.__cause__
 

@@ -88,11 +88,11 @@ class Core:
             return sorted({capability for listed in each for capability in listed})
         return self._safeort_raw.get_property(device.upper(), name, config)
 
-    def set_property(self, *arguments: Any, **keywords: Any) -> None:
+    def set_property(self, *arguments: object, **keywords: object) -> None:
         """`set_property(properties)` or `set_property(device_name, properties)`."""
         given = [keywords.pop("device_name")] if "device_name" in keywords else []
-        *device, values = *arguments, *given, *keywords.values()
-        device = [_device_name(name).upper() for name in device]
+        *names, values = *arguments, *given, *keywords.values()
+        device = [_device_name(name).upper() for name in names]
         settled = _settled(values)
         self._safeort_record("set_property", *device, settled)
         if "CACHE_DIR" in settled:
@@ -103,16 +103,14 @@ class Core:
         """The version of each plugin that `device_name` stands for."""
         if _device_name(device_name).upper() in VIRTUAL:
             return dict(self._safeort_raw.get_versions(device_name.upper()))
-        return dict(
-            self._safeort_ask(self._safeort_devices().choose(device_name, {}), "get_versions")
-        )
+        choice, _ = self._safeort_choose(device_name, None)
+        return dict(self._safeort_ask(choice, "get_versions"))
 
     def query_model(
         self, model: object, device_name: str, config: _Config = None
     ) -> dict[str, str]:
         """The operations of `model` that the device supports, each with where it would run."""
-        settled = _settled(config)
-        choice = self._safeort_devices().choose(_device_name(device_name), settled)
+        choice, settled = self._safeort_choose(device_name, config)
         return dict(self._safeort_ask(choice, "query_model", settled, model=model))
 
     # Models.
@@ -139,8 +137,7 @@ class Core:
         weights: bytes | None = None,
     ) -> CompiledModel:
         """Compile a path, or an `openvino.Model` as it stands. The default device is AUTO."""
-        settled = _settled(config)
-        choice = self._safeort_devices().choose(_device_name(device_name), settled)
+        choice, settled = self._safeort_choose(device_name, config)
         plan = self._safeort_plan_for("compile_model", choice, settled)
         if weights is None and _is_onnx_or_ir(model):
             return self._safeort_open(_capture(model, plan))
@@ -160,8 +157,7 @@ class Core:
         if not isinstance(model_stream, bytes):
             kind = type(model_stream).__name__
             raise TypeError(f"import_model() takes bytes, io.BytesIO or a Tensor, not {kind}")
-        settled = _settled(config)
-        choice = self._safeort_devices().choose(_device_name(device_name), settled)
+        choice, settled = self._safeort_choose(device_name, config)
         snapshot = Snapshot.of_ir(model_stream, b"")  # not IR: the plan has it imported
         return self._safeort_open(
             Recipe(snapshot, self._safeort_plan_for("import_model", choice, settled))
@@ -182,7 +178,7 @@ class Core:
         """Raises UnsupportedError, as `register_plugins` does."""
         raise _no_plugins()
 
-    def create_context(self, *arguments: Any, **keywords: Any) -> Any:
+    def create_context(self, *arguments: object, **keywords: object) -> Any:
         """Raises UnsupportedError, as `get_default_context` does."""
         raise unsupported(
             "safeort has no remote contexts or remote tensors. Name the device and pass ordinary "
@@ -215,6 +211,11 @@ class Core:
             return self._safeort_ask(Choice("", (device,)), "get_property", name)
 
         return Devices(ask, self._safeort_plan.load_timeout)
+
+    def _safeort_choose(self, name: object, config: _Config) -> tuple[Choice, dict[str, object]]:
+        """The working devices that `name` stands for, and what is left of `config` for them."""
+        settled = _settled(config)
+        return self._safeort_devices().choose(_device_name(name), settled), settled
 
     def _safeort_ask(self, choice: Choice, method: str, *given: object, model: Any = None) -> Any:
         """An isolated Core keeps even a healthy driver out of this process."""

@@ -30,24 +30,24 @@ class _Queue:
     def __init__(self, requests: list[InferRequest]) -> None:
         self.ending: Ending | None = None
         self.handles = requests
-        self.requests: list[Runner] = [request._safeort_live() for request in requests]
+        self.runners: list[Runner] = [request._safeort_live() for request in requests]
         self.userdata: list[object] = [None] * len(requests)
         self._by_age = collections.deque(range(len(requests)))  # the least recently started first
         self._errors: collections.deque[BaseException] = collections.deque()
         self._reserved: int | None = None  # named to the caller, who may be filling its tensors
         self._lock = sync.Lock()
         order = CallbackOrder()
-        for request in self.requests:
-            request.order = order
+        for runner in self.runners:
+            runner.order = order
 
     def close(self, ending: Ending, timeout: float | None = None, wait: bool = True) -> None:
         self.ending = self.ending or ending
         if ending.how != "dropped":  # a dropped queue's requests may still be in use
             deadline = sync.deadline_in(timeout)
-            for request in self.requests:
-                if request.job is not None and wait and may_wait():
-                    request.job.wait(sync.remaining(deadline, FOREVER))
-                    request.close(ending, 0)
+            for runner in self.runners:
+                if runner.job is not None and wait and may_wait():
+                    runner.job.wait(sync.remaining(deadline, FOREVER))
+                    runner.close(ending, 0)
 
     def set_callback(self, callback: Callback) -> None:
         userdata = self.userdata  # the requests must not keep the queue alive
@@ -55,15 +55,15 @@ class _Queue:
         def notify(index: int, handle: InferRequest, _: Runner) -> None:
             callback(handle, userdata[index])
 
-        for index, request in enumerate(self.requests):
-            request.callback = functools.partial(notify, index)
+        for index, runner in enumerate(self.runners):
+            runner.callback = functools.partial(notify, index)
 
     def idle(self) -> int | None:
         """The request to use next. A callback that finds no other gets its own."""
         self.report()
         reserved, own = self._reserved, None
         for index in list(self._by_age) if reserved is None else [reserved, *self._by_age]:
-            job = self.requests[index].job
+            job = self.runners[index].job
             if job is None or job.finished.done or (job.thread is None and job.wait(0)):
                 self.report()
                 return index
@@ -89,7 +89,7 @@ class _Queue:
             self._pause()
 
     def _pause(self) -> None:
-        if (oldest := self.requests[self._by_age[0]].job) is not None:
+        if (oldest := self.runners[self._by_age[0]].job) is not None:
             oldest.wait(sync.SLICE)
 
     def _start(self, index: int, inputs: object, userdata: object, share: bool) -> None:
@@ -100,9 +100,9 @@ class _Queue:
 
     def wait_all(self) -> None:
         jobs = None
-        while jobs != (jobs := [request.job for request in self.requests]):
-            for request in self.requests:
-                request.wait(FOREVER)
+        while jobs != (jobs := [runner.job for runner in self.runners]):
+            for runner in self.runners:
+                runner.wait(FOREVER)
         self.report()
 
     def report(self) -> None:

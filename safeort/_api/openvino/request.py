@@ -67,9 +67,9 @@ class InferRequest(OpenVinoHandle[Runner]):
     def set_callback(self, callback: Callable[[Any], object], userdata: object) -> None:
         """Have `callback(userdata)` called, on another thread, after each successful async run."""
         arguments.callback("callback", callback)
-        request = self._safeort_live()
-        request.check_idle()
-        request.callback, request.userdata = lambda _, ran: callback(ran.userdata), userdata
+        runner = self._safeort_live()
+        runner.check_idle()
+        runner.callback, runner.userdata = lambda _, ran: callback(ran.userdata), userdata
 
     @property
     def userdata(self) -> Any:
@@ -94,13 +94,13 @@ class InferRequest(OpenVinoHandle[Runner]):
 
     def get_input_tensor(self, index: int | None = None) -> Any:
         """The tensor of an input by its index, or of the only one."""
-        request = self._safeort_live()
-        return request.tensor(request.ports.inputs, request.ports.inputs.index(index))
+        runner = self._safeort_live()
+        return runner.tensor(runner.ports.inputs, runner.ports.inputs.index(index))
 
     def get_output_tensor(self, index: int | None = None) -> Any:
         """The tensor of an output by its index, or of the only one."""
-        request = self._safeort_live()
-        return request.tensor(request.ports.outputs, request.ports.outputs.index(index))
+        runner = self._safeort_live()
+        return runner.tensor(runner.ports.outputs, runner.ports.outputs.index(index))
 
     def set_tensor(
         self, name: object = None, tensor: object = None, *, port: object = None
@@ -172,8 +172,8 @@ class InferRequest(OpenVinoHandle[Runner]):
 
     def get_compiled_model(self) -> Any:
         """The `CompiledModel` that made this request."""
-        request = self._safeort_live()
-        return request.slot.handle() or request.owner
+        runner = self._safeort_live()
+        return runner.slot.handle() or runner.owner
 
     def query_state(self) -> list[VariableState]:
         """The variables of this request's state."""

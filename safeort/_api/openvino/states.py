@@ -68,7 +68,7 @@ class VariableState:
         return self._states.get(self.name)
 
     @state.setter
-    def state(self, tensor: Any) -> None:
+    def state(self, tensor: object) -> None:
         if not isinstance(tensor, Tensor):
             kind = type(tensor).__name__
             raise invalid(f"A state is an openvino.Tensor, not {kind}.", "TypeError")
