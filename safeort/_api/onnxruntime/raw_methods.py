@@ -12,7 +12,7 @@ from safeort._api.keywords import control_for
 from safeort._api.onnxruntime import swapping
 from safeort._api.onnxruntime.binding import IOBinding
 from safeort._api.onnxruntime.ortvalue import OrtValue
-from safeort._api.onnxruntime.runnable import Borrow, Runnable
+from safeort._api.onnxruntime.runnable import Runnable
 from safeort._api.options import SessionOptions
 from safeort._base import vendors
 from safeort._base.raw_errors import also
@@ -61,15 +61,17 @@ class OnnxRuntimeMethods(Runnable[Slot]):
     ) -> list[OrtValue]:
         """Like `run`, but the inputs and the results are OrtValues."""
         slot = self._safeort_live()
-        borrow = Borrow(slot, self, queued=True)  # so that the names and the run are of one model
-        held = borrow.current
+        held = slot.borrow(queued=True)  # so that the names and the run are of one model
         try:
             names = Feeds(slot.read(lambda _: held.signature())).check_output_names(output_names)
             control = control_for(run_options, None, held.model.plan)
             results = held.perform(Run.into(dict.fromkeys(names), input_dict_ort_values), control)
         finally:
-            held.queued = False  # first, as a close waits for queued holds and Ctrl-C may follow
-            slot.release(held, wait=False)
+            try:
+                slot.release(held, wait=False)
+            except BaseException:  # an interrupt must not leave a hold, which a close waits for
+                slot.release(held, wait=False)
+                raise
         by_name = dict(zip(dict.fromkeys(names), results, strict=True))
         return [OrtValue._safeort_of(by_name[name]) for name in names]
 

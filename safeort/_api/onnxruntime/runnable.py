@@ -121,13 +121,11 @@ class Runnable(Handle[S]):
 class Borrow(finalizers.Finalized):
     """A hold on one generation of a session's model."""
 
-    def __init__(
-        self, slot: Slot, owner: object, held: Lease | None = None, *, queued: bool = False
-    ) -> None:
+    def __init__(self, slot: Slot, owner: object, held: Lease | None = None) -> None:
         self._slot = slot
         holds: list[Lease] = []  # armed first, so that no interrupt can leave the hold unowned
         finalizers.arm(self, functools.partial(_release_dropped, slot, holds))
-        self.current = held or slot.borrow(queued=queued)
+        self.current = held or slot.borrow()
         holds.append(self.current)
         self.perform = self.current.perform  # a model is never retired under its holder
         self._owner = owner  # so that a borrow outlives the last other reference to its session
