@@ -1,17 +1,19 @@
-"""What the handles have in common. Programs written for OpenVINO catch RuntimeError."""
+"""What the OpenVINO handles have in common.
+
+OpenVINO raises RuntimeError for every failure, and programs written for it catch that. So each
+error that leaves these handles is made a RuntimeError too.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from safeort._api.handle import Handle, Resource
 from safeort._base.control import Companion, Control
 from safeort._base.raw_errors import also, rebuild
 from safeort._engine.calls import Call, Invoke
-from safeort._engine.lease import Lease
 from safeort._engine.slot import Slot
 from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, UnsupportedError
 
@@ -44,7 +46,15 @@ def from_a_callback(error: BaseException) -> BaseException:
     return twin
 
 
-def stopped(message: str) -> InferenceError:
+@contextlib.contextmanager
+def runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except SafeOrtError as error:
+        raise as_runtime_error(error) from error.__cause__
+
+
+def inference_error(message: str) -> InferenceError:
     return also(InferenceError, message, "RuntimeError")
 
 
@@ -56,9 +66,9 @@ def unsupported(message: str) -> UnsupportedError:
     return also(UnsupportedError, message, "RuntimeError")
 
 
-def perform(serving: Slot | Lease, call: Call, control: Control | None) -> Any:
-    try:
-        return serving.perform(call, control)
+def perform(slot: Slot, call: Call, control: Control | None) -> Any:
+    try:  # not `runtime_errors`, whose cost would show in a small run
+        return slot.perform(call, control)
     except SafeOrtError as error:
         raise as_runtime_error(error) from error.__cause__
 
@@ -69,24 +79,21 @@ def control_for(timeout: float | None, companion: Companion | None) -> Control:
     return control
 
 
-def invoke(slot: Slot, companion: Companion | None, method: str, *arguments: Any) -> Any:
-    """A timeout that suits a run may be far too short for this, as for an export."""
+def invoke(slot: Slot, companion: Companion | None, method: str, *arguments: object) -> Any:
+    """Call anything but a run. It gets a minute at least, as an export far outlasts a run."""
     timeout = slot.current.model.timeout
     control = control_for(timeout and max(timeout, _LEAST_PATIENCE), companion)
     return perform(slot, Invoke(method, arguments), control)
 
 
-class Checked(Handle[R]):
+class OpenVinoHandle(Handle[R]):
     _safeort_quiet = True  # OpenVINO's own objects have no `close`
-    _safeort_original: Checked[R] | None = None  # the handle that this is a second name for
+    _safeort_original: OpenVinoHandle[R] | None = None  # kept open, if this is an alias of it
 
-    def _safeort_alias(self, other: Checked[R]) -> None:
+    def _safeort_alias(self, other: OpenVinoHandle[R]) -> None:
         """As with OpenVINO's copy constructors, the two then stand for one thing."""
         self._safeort_resource, self._safeort_original = other._safeort_live(), other
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._safeort_original is None and not finalizing():
-            super().__del__()
+        self._safeort_closes_when_dropped = False
 
     def _safeort_live(self) -> R:
         try:
