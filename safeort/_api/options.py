@@ -5,7 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    Self,
+    SupportsIndex,
+    TypeVar,
+    cast,
+    overload,
+)
 
 import numpy as np
 
@@ -262,7 +272,7 @@ class SessionOptions(_Options):
 
         if not devices or not all(vendors.is_raw(device, "OrtEpDevice") for device in devices):
             raise TypeError("devices must be a list of one or more results of get_ep_devices()")
-        described = [describe_device(device) for device in devices]
+        described = [describe_device(cast(Any, device)) for device in devices]
         self._safeort_call("add_provider_for_devices", described, _strings(options))
 
     def set_provider_selection_policy(self, policy: object) -> None:

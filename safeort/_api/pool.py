@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from safeort._api.handle import Handle
 from safeort._base import arguments, forks, sync
@@ -15,7 +15,6 @@ from safeort._engine.slot import Slot, may_wait, slots
 from safeort._model.recipe import PoolSettings
 
 if TYPE_CHECKING:
-    from safeort._api.onnxruntime.session import InferenceSession
     from safeort._workers.host.pool import Pool
 
 MAX_WORKERS = 256
@@ -109,7 +108,7 @@ class WorkerPool(Handle[Shared]):
         return self._safeort_resource.pool.pids()
 
     @property
-    def sessions(self) -> tuple[InferenceSession, ...]:
+    def sessions(self) -> tuple[Any, ...]:
         """The open sessions that are in the pool, oldest first."""
         members = [slot for slot in self._safeort_live().slots() if slot.ending is None]
         return tuple(handle for slot in members if (handle := slot.handle()) is not None)

@@ -12,6 +12,7 @@ from safeort._base.control import Control, Switch, locked
 from safeort._devices import fingerprint, hardware, names, screening, verdicts
 from safeort._devices.verdicts import Verdict
 from safeort._model.files.snapshot import stamp
+from safeort._model.providers import traits
 from safeort._model.recipe import PoolSettings, Recipe, Target
 from safeort._model.settings import Calls, ProcessSettings, Settings
 from safeort._runtimes import inheritance
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT = 30.0
 _COMPILERS_TIMEOUT = 600.0  # a first engine can take minutes, however small the model
 
-# These take any small float model whole, so if the CPU gets all of it they aren't working.
-_TAKE_EVERYTHING = ("DmlExecutionProvider", "CUDAExecutionProvider", "OpenVINOExecutionProvider")
 # Every option reaches the probe but those that name the caller's files, shapes or memory, and
 # graph capture, which needs a binding.
 _NOT_FOR_THE_PROBE = re.compile(
@@ -107,7 +106,7 @@ def _known_answer(target: Target, options: Settings, timeout: float | None) -> _
         (method, tuple(_for_the_probe(a) if isinstance(a, dict) else a for a in arguments))
         for method, arguments in target.calls
     )
-    choosy = bool(providers) and providers[0][0] in _TAKE_EVERYTHING
+    choosy = bool(providers) and traits(providers[0][0]).takes_every_model
     target = Target(target.name, target.runtime, providers, calls, choosy)
     scope = "openvino." if target.runtime == "openvino" else "ep."
     entries = _for_the_probe(

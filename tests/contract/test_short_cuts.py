@@ -245,3 +245,29 @@ def test_threads_stay_within_the_cpu_mask(mode):
         """
     if mode["device"] != "webgpu":  # whose software driver pins threads of its own
         script(code, MODE=mode)
+
+
+def test_an_empty_tensor_of_a_type_that_numpy_lacks(make, isolated):
+    session = make(
+        model("g (bfloat16[N] x) => (float[N] y) {y = Cast <to = 1> (x)}"), isolated=isolated
+    )
+    x = OrtValue.ortvalue_from_numpy_with_onnx_type(np.zeros(0, "u2"), onnx.TensorProto.BFLOAT16)
+    assert session.run(None, {"x": x})[0].shape == (0,)
+
+
+@pytest.mark.parametrize("size", [4, BIG])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_binding_that_repeats_follows_its_arrays(load, size, shared):
+    session = load(add(1))
+    x, y = ((session.empty if shared else np.empty)(size, np.float32) for _ in "xy")
+    with session.io_binding() as binding:
+        binding.bind_cpu_input("x", x)
+        binding.bind_ortvalue_output("y", OrtValue.ortvalue_from_numpy(y))
+        for turn in range(6):
+            if turn == 3 and hasattr(os, "fork") and session.worker_pids:
+                if not (pid := os.fork()):  # which takes the arrays out of shared memory
+                    os._exit(0)
+                os.waitpid(pid, 0)
+            x[:] = turn
+            session.run_with_iobinding(binding)
+            assert (y == turn + 1).all()

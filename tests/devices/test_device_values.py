@@ -127,6 +127,8 @@ def test_values_follow_a_session_that_does_without_their_device(make, isolated):
             binding.bind_output("y", "cuda")
             session.run_with_iobinding(binding)
             assert binding.get_outputs()[0].numpy()[0] == 1
+        made = session.create_ortvalue_from_shape_and_type([4], np.float32, "cuda")
+        assert made.device_name() == "cpu"
 
 
 @pytest.mark.parametrize("device", ["cpu", "openvino:CPU"], ids=["ort", "ov"])
@@ -138,6 +140,11 @@ def test_a_value_is_copied_for_a_session_that_cannot_reach_it(gpu, isolated, dev
         binding = on_gpu.io_binding()
         binding.bind_cpu_input("x", X), binding.bind_output("y", "webgpu")
         on_gpu.run_with_iobinding(binding)
+        if not ISOLATED:
+            import onnxruntime
+            raw = onnxruntime.InferenceSession(add(3), providers=["CPUExecutionProvider"])
+            with pytest.raises(safeort.UnsupportedError, match="numpy"):
+                raw.run_with_ort_values(None, {"x": binding.get_outputs()[0]})
         made = safeort.OrtValue.ortvalue_from_numpy(X + 3, "webgpu")
         for value in binding.get_outputs()[0], made:
             assert on_cpu.run(None, {"x": value})[0].tolist() == (X + 6).tolist()

@@ -10,7 +10,8 @@ import pytest
 
 import safeort
 from safeort import DeviceUnavailableError, FallbackWarning, WorkerCrashedError
-from safeort._devices import names, route
+from safeort._devices import names
+from safeort._engine import policy
 from safeort._model.settings import Environment
 from safeort._runtimes import failures
 from safeort._runtimes.onnxruntime import process_state, providers
@@ -98,7 +99,7 @@ def test_three_crashes_move_a_session_down_its_list_but_never_off_it(isolate):
 
 
 def test_old_crashes_are_forgiven(isolate, monkeypatch):
-    monkeypatch.setattr(route, "_FORGIVEN_AFTER", 0.001)
+    monkeypatch.setattr(policy, "FORGIVEN_AFTER", 0.001)
     session = isolate(add(1), device=["cpu", "openvino:CPU"])
     for _ in range(4):
         crash(session)

@@ -10,9 +10,9 @@ import pytest
 
 import safeort
 from safeort import DeadlineError, SwapError, UnsupportedError, WorkerCrashedError
-from safeort._workers.protocol import messages
 from safeort._workers.host import pool
 from safeort._workers.host.lane import Lane
+from safeort._workers.protocol import messages
 from safeort.testing import crash_next_run, hang_next_run
 
 from support import (

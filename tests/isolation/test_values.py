@@ -11,8 +11,8 @@ import pytest
 import safeort
 from safeort import UnsupportedError, WorkerCrashedError
 from safeort._system import processes
-from safeort._workers.host.memory import arena
 from safeort._workers.host import prepared
+from safeort._workers.host.memory import arena
 from safeort._workers.protocol import codec, page, replies
 
 from support import backend_of, kill, posix_only, until
@@ -114,14 +114,16 @@ def test_the_fast_path_equals_the_plain_path(isolate, device, monkeypatch, scale
         g (float[N] x, int64[K] i) => (int64[1, M] y, float[K] picked, float[N] z)
         {y = NonZero(x)  picked = Gather(x, i)  z = Neg(x)}""")
     fast, plain = isolate(source, device=device), isolate(source, device=device)
-    slow_runs, run = [], prepared.Runs.run
+    slow_runs, prepare = [], prepared.Runs._prepare
 
     def noted(self, lane, *arguments):
-        if self is backend_of(plain)._runs:
-            self._last = None  # so that no request seems to repeat
-        else:
+        if self is not backend_of(plain)._runs:
             slow_runs.append(1)
-        return run(self, lane, *arguments)
+            return prepare(self, lane, *arguments)
+        try:
+            return prepare(self, lane, *arguments)
+        finally:
+            lane.prepared.clear()  # so that no request seems to repeat
 
     def outcome(session, *arguments, **keywords):
         try:
@@ -129,7 +131,7 @@ def test_the_fast_path_equals_the_plain_path(isolate, device, monkeypatch, scale
         except safeort.SafeOrtError as error:
             return type(error).__name__, str(error)
 
-    monkeypatch.setattr(prepared.Runs, "run", noted)
+    monkeypatch.setattr(prepared.Runs, "_prepare", noted)
     random = np.random.default_rng(0)
     rounds = 60 if scale == 1 else 12
     for turn in range(rounds):

@@ -61,6 +61,23 @@ def test_what_is_written_into_a_state_reaches_the_next_run(isolated):
     )
 
 
+def test_a_states_tensor_follows_assignments_and_resets(isolated):
+    def play(core):
+        request = core.compile_model(counter(), "CPU").create_infer_request()
+        request.infer(feed())
+        (variable,) = request.query_state()
+        tensor = variable.state
+        variable.state = openvino.Tensor(5 * ONES)
+        seen = [tensor.data[0]]
+        tensor.data[:] = 7
+        seen.append(request.infer(feed())[0][0])
+        request.reset_state()
+        variable.state.data[:] = 7
+        return [*seen, request.infer(feed())[0][0]]
+
+    assert play(safeort.openvino.Core(isolated=isolated)) == play(openvino.Core())
+
+
 def test_cancelling_one_request_leaves_anothers_state_alone():
     events = []
     core = safeort.openvino.Core(isolated=True, on_event=events.append)

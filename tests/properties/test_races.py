@@ -13,8 +13,7 @@ import time
 import pytest
 
 import safeort
-from safeort._engine import gate
-from safeort._engine import admission
+from safeort._engine import admission, gate
 from safeort._model.signature import Placement, Signature
 from safeort._runtimes import protocol
 
@@ -56,7 +55,9 @@ def race(monkeypatch, seed):
             pass
 
     def switch(frame, event, _):
-        if not frame.f_globals["__name__"].startswith(("safeort._engine", "safeort._api.run")):
+        if not frame.f_globals["__name__"].startswith(
+            ("safeort._engine", "safeort._api.onnxruntime.run")
+        ):
             return None
         if rng.random() < 0.2:
             time.sleep(rng.choice([0, 0, 0, 0.001]))
@@ -78,7 +79,7 @@ def race(monkeypatch, seed):
             if pinned.run(None, {}) != pinned.run(None, {}):
                 broken.append("a borrow saw two models")
 
-    monkeypatch.setattr(admission, "load", lambda *_: admission.Gate(Backend()))
+    monkeypatch.setattr(admission, "_pinned", lambda *_: admission.Gate(Backend()))
     session = safeort.InferenceSession(SOURCE)
     threads = [traced(lambda: session.run(None, {})) for _ in range(3)]
     threads += [traced(borrow) for _ in range(seed % 2)]

@@ -185,7 +185,7 @@ class Machine(RuleBasedStateMachine):
     def go_idle(self, session):
         if not session.expected():  # what the idle timer does, without waiting for it
             model = session.real._safeort_resource.current.model
-            model.unload(model.gate)
+            model._unload(model.gate)
             assert session.real.worker_pids == ()
 
     def open_sessions(self):

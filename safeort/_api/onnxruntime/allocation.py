@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from safeort._engine.calls import Invoke
+from safeort._engine.lease import Lease
 from safeort._engine.model import Model
 from safeort._engine.slot import Slot, slots
 from safeort._model import values
@@ -34,6 +35,13 @@ def _wanted(model: Model) -> set[str]:
     """The short names of every provider that the model may come to use."""
     steps = model.admission.steps
     return {short_name(name) for step in steps for name, _ in step.target.providers}
+
+
+def does_without(slot: Slot, device_type: str) -> bool:
+    """Whether that is the CPU, or a device that the session wanted and doesn't use."""
+    provider, model = device_type.lower(), slot.current.model
+    slot.read(Lease.placement)  # which waits, if it is between devices
+    return provider == "cpu" or (provider in _wanted(model) and not _serves(model, provider))
 
 
 def on_the_cpu(device_type: str) -> bool:

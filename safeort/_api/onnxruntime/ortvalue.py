@@ -250,9 +250,7 @@ class OrtValue(Holder):
 
     # What onnxruntime's own code reads from a value, for when it is handed one of ours.
 
-    @property
-    def _session(self) -> object:
-        return getattr(self._safeort_content, "_session", None)
+    _session = None
 
     @property
     def _is_webgpu_buffer(self) -> bool:
@@ -284,9 +282,11 @@ def _as_raw(value: Any) -> Any:
     from safeort._runtimes.onnxruntime.native_options import native_value
 
     content = value._safeort_content
-    if isinstance(content, WorkerTensor):
-        raise UnsupportedError("This value is in a worker. Give a raw session its numpy() instead.")
-    if "_safeort_view" not in vars(value) or isinstance(content, Packed):  # Packed is copied anew
+    # onnxruntime checks whose a value is only if the value is of its own class.
+    if isinstance(content, WorkerTensor) or getattr(content, "_session", None) is not None:
+        message = "This value belongs to a safeort session. Give a raw session its numpy() instead."
+        raise also(UnsupportedError, message, "ValueError")
+    if "_safeort_view" not in vars(value) or isinstance(content, Packed):  # which may be a copy
         value._safeort_view = native_value(content)
     return value._safeort_view
 

@@ -9,7 +9,7 @@ from typing import Any
 from safeort._api import background
 from safeort._api.handle import shadowable
 from safeort._api.keywords import control_for
-from safeort._api.onnxruntime import swapping
+from safeort._api.onnxruntime import allocation, swapping
 from safeort._api.onnxruntime.binding import IOBinding
 from safeort._api.onnxruntime.ortvalue import OrtValue
 from safeort._api.onnxruntime.runnable import Runnable
@@ -157,9 +157,9 @@ class OnnxRuntimeMethods(Runnable[Slot]):
         vendor_id: int = -1,
     ) -> OrtValue:
         """Make a tensor with this session's allocator for that device."""
-        self._safeort_live()
+        slot = self._safeort_live()
         given = shape, element_type, device_type, device_id, vendor_id
-        if device_type.lower() == "cpu":
+        if allocation.does_without(slot, device_type):
             return OrtValue.ortvalue_from_shape_and_type(*given)
         return OrtValue._safeort_of(
             self._safeort_call("create_ortvalue_from_shape_and_type", *given)

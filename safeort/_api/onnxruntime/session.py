@@ -129,7 +129,9 @@ class InferenceSession(OnnxRuntimeMethods):
         under the new settings, such as `device`.
         """
         trial = {"warmup": warmup, "validate": validate, "same_signature": same_signature}
-        return swapping.Request(self._safeort_live(), "swap", trial | load_settings).perform(model)
+        return swapping.SwapOrder(self._safeort_live(), "swap", trial | load_settings).perform(
+            model
+        )
 
     def watch(
         self, path: str | os.PathLike[str] | None = None, **swap_arguments: Unpack[SwapArguments]
@@ -187,7 +189,7 @@ class InferenceSession(OnnxRuntimeMethods):
         **swap_arguments: Unpack[SwapArguments],
     ) -> int:
         """`swap` without blocking the loop. Cancelling the task refuses the candidate."""
-        request = swapping.Request(self._safeort_live(), "aswap", swap_arguments)
+        request = swapping.SwapOrder(self._safeort_live(), "aswap", swap_arguments)
         try:
             return await background.on_thread(lambda: request.perform(model))
         finally:

@@ -24,7 +24,7 @@ from safeort.errors import OwnershipError, UnsupportedError
 _TRIAL_KEYWORDS = ("validate", "same_signature")
 
 
-class Request:
+class SwapOrder:
     """One swap's arguments. Mistakes in them are raised at once, and not as a SwapError."""
 
     def __init__(self, slot: Slot, function: str, given: Mapping[str, Any]) -> None:
@@ -104,7 +104,7 @@ class Request:
 
 
 def reload(slot: Slot, settings: Mapping[str, Any]) -> None:
-    Request(slot, "set_providers", settings).reload()
+    SwapOrder(slot, "set_providers", settings).reload()
 
 
 class Watch(Handle[Watcher]):
@@ -112,13 +112,11 @@ class Watch(Handle[Watcher]):
 
     _safeort_noun = "Watch"
     _safeort_quiet = True
-
-    def __del__(self, finalizing: Any = None) -> None:
-        """Its session owns it."""
+    _safeort_closes_when_dropped = False
 
 
 def watch(slot: Slot, path: Any, given: Mapping[str, Any]) -> Watch:
-    request = Request(slot, "watch", {"same_signature": True, **given})
+    request = SwapOrder(slot, "watch", {"same_signature": True, **given})
     if path is None:
         if slot.read(Lease.recipe).snapshot.path is None:
             raise UnsupportedError("This model was given as bytes, so watch() needs a path.")

@@ -70,8 +70,8 @@ class CompiledModel(OpenVinoHandle[Slot]):
         if len(given) < len(ports.inputs.natives):
             conversion.require(ports.inputs, given)
         state = self._safeort_state
-        if self._safeort_states.lent:
-            self._safeort_states.write_back()
+        if state is not None:
+            self._safeort_states.before_run()
         control = None if state is None else control_for(slot.current.model.timeout, state)
         outputs = perform(slot, ports.call(given, {}), control)
         return conversion.results_of(ports.outputs, outputs, decode_strings)

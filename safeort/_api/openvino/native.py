@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from safeort._base import vendors
-from safeort._model.values import Array
 
 OVDict = vendors.openvino().utils.data_helpers.OVDict
 
@@ -34,13 +33,6 @@ class NativePort(Protocol):
 
 
 if TYPE_CHECKING:
-
-    class Tensor:
-        element_type: ElementType
-        shape: Sequence[int]
-        data: Array
-
-        def __init__(self, element_type: ElementType, shape: Sequence[int]) -> None: ...
-
+    from safeort._runtimes.openvino.native_types import Tensor as Tensor
 else:
     Tensor = vendors.openvino().Tensor

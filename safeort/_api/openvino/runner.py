@@ -235,8 +235,8 @@ class Runner:
         ports = self.ports.inputs
         given = conversion.gather(ports, inputs)
         self._forget_a_run_lost_in_a_fork()
-        if self.states.lent:
-            self.states.write_back()
+        if self._companion is not None:
+            self.states.before_run()
         self._running[control] = None
         if len(self._running) > 1:
             raise _busy()

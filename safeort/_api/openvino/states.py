@@ -20,30 +20,41 @@ class States:
 
     def __init__(self, invoke: Callable[..., Any]) -> None:
         self._invoke = invoke
-        self.lent: dict[str, tuple[Tensor, bytes]] = {}  # each with the bytes that it began with
+        self._lent: dict[str, tuple[Tensor, bytes]] = {}  # each with the bytes that it began with
+        # Whether each has been reset since the last run. None stands for all the others.
+        self._initial: dict[str | None, bool] = {None: True}
 
     def query(self, owner: object) -> list[VariableState]:
         return [VariableState(self, name, owner) for name in self._invoke("query_state")]
 
     def get(self, name: str) -> Tensor:
-        if name not in self.lent:
+        if name not in self._lent:
             tensor = tensors.copy_of(self._invoke("get_state", name))
-            self.lent[name] = tensor, _content(tensor)
-        return self.lent[name][0]
+            self._lent[name] = tensor, _content(tensor)
+        return self._lent[name][0]
 
     def set(self, name: str, tensor: Tensor) -> None:
-        self._invoke("set_state", name, tensors.read(tensor))
-        self.lent.pop(name, None)
+        value = tensors.read(tensor)
+        self._invoke("set_state", name, value)
+        self._initial[name] = False
+        if name in self._lent:  # which goes on standing for the variable
+            tensors.write(lent := self._lent[name][0], value)
+            self._lent[name] = lent, _content(lent)
 
     def reset(self, name: str | None = None) -> None:
         self._invoke(*["reset_state"] if name is None else ["reset_variable", name])
-        self.lent = {other: lent for other, lent in self.lent.items() if name not in (None, other)}
+        if name is None:
+            self._lent, self._initial = {}, {None: True}
+        else:
+            self._lent.pop(name, None)
+            self._initial[name] = True
 
-    def write_back(self) -> None:
-        for name, (tensor, before) in list(self.lent.items()):
-            if _content(tensor) != before:
-                self.set(name, tensor)
-        self.lent = {}
+    def before_run(self) -> None:
+        """As in OpenVINO, a variable that is still to take its initial value ignores writes."""
+        lent, initial, self._lent, self._initial = self._lent, self._initial, {}, {}
+        for name, (tensor, before) in lent.items():
+            if not initial.get(name, None in initial) and _content(tensor) != before:
+                self._invoke("set_state", name, tensors.read(tensor))
 
 
 def _content(tensor: Tensor) -> bytes:

@@ -129,7 +129,7 @@ def native_value(value: Any) -> Any:
         # onnxruntime takes the shape from an array, which needs an item for every element.
         data, count = values.bytes_of(value), math.prod(value.shape)
         data = np.resize(data, count) if data.size < count else data
-        array = data.view(np.uint16 if data.size > count else np.uint8).reshape(value.shape)
+        array = data.view(f"u{values.byte_size(value.element_type, (1,))}").reshape(value.shape)
         return cls(core.ortvalue_from_numpy_with_onnx_type(array, value.element_type), array)
     return value
 

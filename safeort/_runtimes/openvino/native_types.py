@@ -6,12 +6,15 @@ from typing import Any, Protocol
 from safeort._model.values import Array
 
 
-class Tensor(Protocol):
+class Tensor:
+    """Only ever a type. The objects are OpenVINO's own."""
+
+    element_type: Any
     shape: Sequence[int]
     data: Array
     bytes_data: Array
 
-    def get_element_type(self) -> Any: ...
+    def __init__(self, element_type: object, shape: Sequence[int]) -> None: ...
 
 
 class Variable(Protocol):

@@ -55,7 +55,7 @@ def decoded(strings: Array) -> Array:
     return as_text(as_bytes(strings), "replace")
 
 
-def element_of(tensor_or_port: Tensor) -> str:
+def element_of(tensor_or_port: Any) -> str:
     """ONNX's name for its element type."""
     name = tensor_or_port.get_element_type().get_type_name()
     if name not in TYPE_NAMES:

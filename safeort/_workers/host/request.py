@@ -91,7 +91,10 @@ class Request:
     def copy(self, array: Array) -> tuple[Array, Spot] | None:
         room = self.room(array.shape, array.dtype, array.nbytes)
         if room is not None:
-            arena.copy(array, room[0], self._control)
+            if room[1][0]:
+                arena.copy(array, room[0], self._control)
+            else:
+                room[0][...] = array
             self.copies.append((room[0], array))
         return room
 
@@ -172,7 +175,8 @@ class Request:
 
     def read(self, data: bytes, places: Sequence[object] | None) -> list[Any]:
         lane = self._lane
-        self.held.append(lane.held)  # the worker may still be reading its results from there
+        if lane.held is not self.held:  # that of a repeat, whose results may still be read from it
+            self.held.append(lane.held)
         try:
             done = replies.parse(data)
         except SafeOrtError:
