@@ -25,6 +25,7 @@ class Soak:
     def __init__(self, scene):
         self.scene = scene
         self.problems = []
+        self.began = time.monotonic()
         self.interruptible = False
 
     def guarded(self, work, *arguments):
@@ -55,11 +56,13 @@ class Soak:
             self.interruptible = False
             raise KeyboardInterrupt
 
-    def chaos(self, swaps, faults, runs):
+    def chaos(self, swaps, faults, runs, end):
         scene, counts = self.scene, self.scene.counts
         while not scene.stop:
             faulthandler.dump_traceback_later(STALL, exit=True)
             due = ["swap"] * (counts["swaps"] < swaps) + ["fault"] * (counts["faults"] < faults)
+            if not due and time.monotonic() < end:
+                due = ["swap"] + ["fault"] * bool(faults)
             if not due and sum(scene.runs) >= runs:
                 scene.stop = True
                 return
@@ -81,7 +84,7 @@ class Soak:
         scene.stop = bool(self.problems)
         # The first footprint comes after each kind of fault, so that a cost paid once isn't growth.
         faults = 0 if o.in_process else max(share * o.kills, min(o.kills, scene.kinds))
-        goals = share * o.swaps, faults, share * o.runs
+        goals = share * o.swaps, faults, share * o.runs, self.began + share * o.minutes * 60
         work = [(self.chaos, *goals)] + [(self.caller, number) for number in range(1, CALLERS)]
         threads = [threading.Thread(target=self.guarded, args=each) for each in work]
         for thread in threads:
@@ -121,6 +124,7 @@ def main():
     for name, default in (("runs", 20_000), ("swaps", 20), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--kills", type=int, default=20, help="and other faults, in each scene")
+    parser.add_argument("--minutes", type=float, default=0, help="the least that a scene lasts")
     parser.add_argument("--device", default="cpu", help="for the scene with one session")
     parser.add_argument("--in-process", action="store_true", help="swaps and interrupts only")
     options, failed = parser.parse_args(), False

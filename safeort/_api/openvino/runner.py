@@ -268,7 +268,7 @@ class Runner:
         elif index in self._shared and tuple(held.shape) != value.shape:
             self._inputs[index] = tensors.copy_of(value)  # the caller's array can't grow
             self._shared.discard(index)
-        else:
+        elif isinstance(held, Tensor):
             tensors.write(held, value)
 
     def _store(self, outputs: Outputs, call: Run, control: Control, took: float) -> None:

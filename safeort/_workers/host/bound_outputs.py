@@ -38,7 +38,7 @@ class BoundOutputs:
             elif isinstance(place, DeviceValue) and (ref := request.refer_to(place)):
                 self.spots[name] = ref
                 request.will_write(on_device=True)
-        if outputs := _host_tensors(places, is_output=True):
+        if places and (outputs := _host_tensors(places, is_output=True)):
             for group in _overlapping(outputs + _host_tensors(feed, is_output=False)):
                 if any(tensor.is_output for tensor in group):
                     self._place(group)

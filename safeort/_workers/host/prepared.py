@@ -8,7 +8,7 @@ its number in the lane's page. Anything that is not as it was gets a message aga
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from numpy import ndarray
 
@@ -26,6 +26,7 @@ from safeort._workers.host.lane import Lane
 from safeort._workers.host.memory import arena, forecast
 from safeort._workers.host.request import Request
 from safeort._workers.protocol import messages, page
+from safeort._workers.protocol.messages import Spot
 from safeort.errors import SafeOrtError
 
 _copy = ndarray.copy
@@ -203,6 +204,7 @@ class Runs:
             {port.name for port in ports if guessing and element_of(port.type) in numeric}
             for ports in (signature.inputs, signature.outputs)
         )
+        self._shapes: object = None  # of the last call's inputs
         self.of_companions: Companions[list[Any]] = Companions()  # each one's latest call, if kept
 
     def run(self, lane: Lane, names: Any, feed: Feed, control: Control | None) -> list[Any]:
@@ -273,7 +275,9 @@ class Runs:
         fixed = not (options and options.calls) and not (control and control.raw)
         if request.lasting and fixed and not (guess and guess.grown):
             if places is None and _fits_the_page(sent, len(guessed)):
-                repeats = "shapes"
+                # Keeping a call has a cost, which is wasted on a model whose shapes always change.
+                shapes = [cast(Spot, spot)[2] for spot in sent.values()]
+                repeats, self._shapes = "shapes" if shapes == self._shapes else "", shapes
             elif places and companion and not guessed and _is_live(feed, inputs, places, bound):
                 repeats = "memory"
         asked: Literal["run", "run_into"] = "run_into" if places else "run"

@@ -53,6 +53,7 @@ class LaneServer:
         self._cancelled = False
         self._large: list[Array] = []  # the last reply's, until there is room for them
         self._made: list[int] = []  # and the values that it left on a device
+        self._made_for = 0  # that request's tag
         self._repeated = 0  # the tag of the last repeat
         self._reply = b""  # and its reply, if it needs one
         self._slow = True
@@ -69,7 +70,7 @@ class LaneServer:
             if words[page.ABANDONED]:
                 return
             if data:
-                words[TAKEN], self._made = tag, []
+                words[TAKEN] = tag
                 self._reply = self._answer(tag, data)
                 self._using = self._control = None
                 words[REPLIED] = tag
@@ -83,7 +84,9 @@ class LaneServer:
             del data
 
     def finish(self) -> None:
-        for number in self._made if self.words[page.ABANDONED] else ():
+        """The values that an abandoned call left on a device are known to nobody."""
+        unclaimed = self.words[page.ABANDONED] and self._made_for == self.words[TAKEN]
+        for number in self._made if unclaimed else ():
             table.objects.pop(number, None)
         self._using, self._calls = None, {}
         self.words[page.GONE] = 1
@@ -152,6 +155,7 @@ class LaneServer:
     ) -> tuple[bytes, list[Any], list[Array]]:
         """The reply, with its trees and the views of the tensors that it put in the page."""
         writer = replies.Writer(self._page, self._keep)
+        self._made, self._made_for = [], self.words[TAKEN]
         wanted = places.values() if places else [None] * len(results)
         trees = [
             replies.FILLED if result is place is not None else writer.tree(result)
@@ -183,12 +187,12 @@ class LaneServer:
         if tag == self._repeated:
             return
         words[TAKEN] = self._repeated = tag
-        began, self._made = clock(), []
+        began = clock()
         try:
             call = self._calls[words[WHICH]]
             model = self._using = table.objects[call.model]
             control = self._new_control(call.options) if words[STOPPABLE] or self._slow else None
-            values = call.current(words)
+            values = call.fixed or call.current(words)
             results = call.run(model.backend, values, control)
             if not call.deliver(results, values.places):
                 self._reply = self._write(results, values.places)[0]

@@ -42,6 +42,7 @@ class PreparedCall:
             self.options = self.options._replace(calls=tuple(calls))
         self._small: list[tuple[int, Array, tuple[int, ...]]] = []  # results: index, view and shape
         self._spots_end = page.SPOTS
+        self.fixed: Arrangement | None = None  # the values of every repeat, if none of them moves
         # Callers drop their results, so the same few places keep coming round.
         self._arrangements: dict[bytes, Arrangement] = {}
 
@@ -51,31 +52,32 @@ class PreparedCall:
 
     def current(self, words: memoryview) -> Arrangement:
         """The values of a repeat."""
-        moving = self._spots_end > page.SPOTS
-        kept, key = (
-            self._arrangements,
-            words[page.SPOTS : self._spots_end].tobytes() if moving else b"",
-        )
-        if (found := kept.get(key)) is None:
+        if self._spots_end == page.SPOTS:
+            found = self.fixed = self._arrange(None, Companion())
+            return found
+        where = words[page.SPOTS : self._spots_end]
+        kept, key = self._arrangements, where.tobytes()
+        if key not in kept:
             if len(kept) >= _MOST_ARRANGEMENTS:
                 kept.clear()
-            numbers = iter(words[page.SPOTS : self._spots_end].tolist()) if moving else None
-            found = kept[key] = self._arrange(numbers, Companion())
-        return found
+            kept[key] = self._arrange(iter(where.tolist()), Companion())
+        return kept[key]
 
     def release(self) -> None:
         """Let go of what the table held, since the host has freed some of it. From any thread."""
-        self._arrangements = {}
+        self._arrangements, self.fixed = {}, None
 
     def _arrange(self, numbers: Iterator[int] | None, companion: Companion | None) -> Arrangement:
-        def unpack(value: Any) -> Any:
-            if numbers is not None and value is not None and value[0]:
-                value = next(numbers), next(numbers), *value[2:]
-            return table.unpack(value, self._page)
+        def moved(spot: Any, lane_page: memoryview | None) -> Any:
+            if numbers is not None and spot is not None and spot[0]:
+                spot = next(numbers), next(numbers), *spot[2:]
+            return table.unpack(spot, lane_page)
 
-        message, control = self._message, None
-        feed = {name: unpack(value) for name, value in message.feed.items()}
-        places = {name: unpack(spot) for name, spot in (message.places or {}).items()} or None
+        message, control, unpack = self._message, None, moved if numbers else table.unpack
+        feed = {name: unpack(value, self._page) for name, value in message.feed.items()}
+        places = {
+            name: unpack(spot, self._page) for name, spot in (message.places or {}).items()
+        } or None
         if message.companion or (places and companion):
             control = Control()
             control.plain = True
@@ -106,11 +108,11 @@ class PreparedCall:
     def learn(self, trees: list[Any], views: list[Array]) -> bool:
         """Note where the first reply put its results. Returns whether a repeat can do the same."""
         message = self._message
+        if not message.repeats:
+            return False
         small = [i for i, tree in enumerate(trees) if tree != replies.FILLED and tree[0] == "small"]
         placed = [spot for spot in (message.places or {}).values() if spot is not None]
-        if not message.repeats or not len(trees) - len(small) == len(placed) == trees.count(
-            replies.FILLED
-        ):
+        if not len(trees) - len(small) == len(placed) == trees.count(replies.FILLED):
             return False
         self._small = [(index, view, view.shape) for index, view in zip(small, views, strict=True)]
         if message.repeats == "shapes":

@@ -34,11 +34,12 @@ _COPY_SLICE = 16 << 20
 class Slot(weakref.ref[Array]):
     """A place in a segment, and weakly the array that it is lent to."""
 
-    __slots__ = ("kept", "key", "offset", "private", "segment")
+    __slots__ = ("for_input", "kept", "key", "offset", "private", "segment")
     segment: Segment
     offset: int
     key: int
     kept: bool  # the array is the caller's
+    for_input: bool  # and came from `empty()`
     private: bool  # since a fork, its pages are no longer shared
 
 
@@ -70,13 +71,15 @@ class Segment:
         if not slot.private and self in _segments:  # or a fork's other side may be reading it
             processes.release_memory(self.address + slot.offset, self.slot_size)
             self.unused.append(slot.offset)
-        if not self.lent:
+        if not self.lent or (self.retired and slot.for_input):
             self.retire()
 
     def retire(self) -> None:
-        """The mapping stays for the arrays that are still lent, but they hold no descriptor."""
+        """The mapping stays for the arrays that are still lent. A result holds no descriptor, but
+        an array from `empty()` does, so that the workers of a swapped model can share it too."""
         self.retired = True
-        if not isinstance(self.token, str):
+        wanted = any(slot.for_input and not slot.private for slot in self.lent.copy().values())
+        if not wanted and not isinstance(self.token, str):
             self.token.close()
         if not self.lent:
             _segments.pop(self, None)
@@ -160,7 +163,7 @@ class Arena:
             slot = Slot(array, shelf.returned.append)  # which runs no Python code
             # No call comes between these, so an interrupt can't leave the slot half made.
             slot.segment, slot.offset, slot.key = segment, offset, key
-            slot.kept = slot.private = False
+            slot.kept = slot.for_input = slot.private = False
             segment.lent[offset] = _slots[key] = slot
         except BaseException as error:
             shelf.returned += reused
@@ -174,7 +177,7 @@ class Arena:
         taken = None if dtype.hasobject or not math.prod(shape) else self.take(shape, dtype)
         if taken is None:
             return np.empty(shape, dtype)
-        taken[1].kept = True
+        taken[1].kept = taken[1].for_input = True
         return taken[0]
 
     def _trim_later(self) -> None:
@@ -200,7 +203,7 @@ class Arena:
                     continue
                 slot = Slot(array, _take_back)
                 slot.segment, slot.offset, slot.key = segment, offset, old.key
-                slot.kept, slot.private = old.kept, old.private
+                slot.kept, slot.for_input, slot.private = old.kept, old.for_input, old.private
                 segment.lent[offset] = _slots[slot.key] = slot
             segment.retire()
 
