@@ -36,6 +36,7 @@ class SafeOrtError(Exception):
 
     _raw: tuple[str, ...] = ()  # names of the classes that raw onnxruntime would have raised
     _faulty = False  # a device was refused for crashing, hanging or lying, not for being absent
+    _status = ""  # why a device was refused, as `DeviceReport.status` would say it
     _fault: Fault | None = None  # what lies behind it, for recovery
     _spent = False  # the call may have changed its own input, so it can't be made again
     _summary = ""  # the message without a worker's output, if it has any

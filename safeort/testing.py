@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from safeort._api.handle import Birth, Handle
+from safeort._base import arguments
 from safeort._base.raw_errors import also
 from safeort._devices import names, screening
 from safeort._engine.model import Model
 from safeort._engine.slot import Slot
+from safeort._model.recipe import Fake
 from safeort._runtimes.protocol import Backend
 from safeort.errors import InferenceError, UnsupportedError
 
@@ -77,7 +79,7 @@ def _fail_next_run(session: Handle[Slot], how: str) -> None:
         raise UnsupportedError(
             f"A real {how} would take this process with it. Make the session with isolated=True."
         )
-    model.admission.faults.append(how)
+    model.loader.faults.append(how)
 
 
 @contextlib.contextmanager
@@ -90,12 +92,20 @@ def broken_device(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fake_device(name: str) -> Iterator[None]:
+def fake_device(name: str, *, wrong: bool = False, delay: float = 0) -> Iterator[None]:
     """Inside the `with` block the device exists, in both modes, and computes on the CPU.
 
-    No driver is touched, and nothing about the device is stored.
+    A `wrong` one passes its probe and then gives wrong numbers. Each of its runs takes `delay`
+    seconds longer. No driver is touched, and nothing about the device is stored.
     """
-    yield from _declare(screening.declared_fake, name)
+    fake = Fake(arguments.flag("wrong", wrong), arguments.seconds("delay", delay, zero=True) or 0)
+    marked = [each.name.removesuffix(":0") for each in names.targets(names.parse(name), {})]
+    before = {each: screening.flaws.get(each, Fake()) for each in marked}
+    try:
+        screening.flaws.update(dict.fromkeys(marked, fake))
+        yield from _declare(screening.declared_fake, name)
+    finally:
+        screening.flaws.update(before)
 
 
 def _declare(declared: list[str], name: str) -> Iterator[None]:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from safeort._api.options import RunOptions, SessionOptions
 from safeort._api.pool import MAX_WORKERS, WorkerPool
 from safeort._base import arguments, vendors
 from safeort._base.control import Control
-from safeort._devices import names
-from safeort._engine.admission import Origin
-from safeort._engine.trials import host_copy
+from safeort._devices import names, order
+from safeort._engine.admission.loader import Origin
+from safeort._engine.admission.trials import host_copy
 from safeort._model.raw_options import read_raw
 from safeort._model.recipe import Plan, PoolSettings, normalize_providers
 from safeort._model.settings import Settings
@@ -69,6 +73,39 @@ def _optimizers(name: str, listed: Iterable[str] | None) -> tuple[str, ...]:
     return tuple(arguments.text("An optimizer", each) for each in listed or ())
 
 
+def _verify(name: str, value: object) -> object:
+    if value is None or isinstance(value, bool | np.bool_):
+        return bool(value)
+    if callable(value):
+        return _callback(name, value)
+    if not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"{name} must be True, False, a tolerance such as 0.05 or a function of (got, want), "
+            f"not {value!r:.100}"
+        )
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(
+            f"{name}={value!r} is not a tolerance. Give a relative error of 0 or more, such as "
+            "0.05, or True for one that suits the model."
+        )
+    return float(value)
+
+
+def _choose(name: str, value: object) -> str:
+    choices = "first", "fastest"
+    if (choice := arguments.text(name, value).strip().lower()) not in choices:
+        hint = arguments.suggest(value, choices)
+        raise ValueError(f'{name} must be "first" or "fastest", not {value!r:.100}.{hint}')
+    return choice
+
+
+def _start_on(name: str, value: object) -> str | None:
+    try:
+        return None if value is None else names.parse(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be one device of the session's list. {error}") from None
+
+
 class _Keyword(NamedTuple):
     check: Callable[[str, Any], object]  # takes the name and the value; returns what a Plan keeps
     openvino: bool = False  # whether OpenVINO's Core takes it too
@@ -89,6 +126,9 @@ _TABLE = {
     "copy_model": _Keyword(arguments.flag, openvino=True),
     "name": _Keyword(lambda k, v: None if v is None else arguments.text(k, v), openvino=True),
     "warmup": _Keyword(lambda _, feed: checked_warmup(feed)),
+    "verify": _Keyword(_verify, openvino=True),
+    "choose": _Keyword(_choose),
+    "start_on": _Keyword(_start_on),
     "on_progress": _Keyword(_callback, openvino=True),
     "enable_fallback": _Keyword(_switch),
     "disabled_optimizers": _Keyword(_optimizers),
@@ -126,7 +166,15 @@ def revise(plan: Plan, given: Mapping[str, object]) -> Plan:
             f"workers={plan.workers} needs isolated=True. An in-process session already serves "
             "any number of threads."
         )
-    return plan
+    if plan.start_on is None or any(step.goes_by(plan.start_on) for step in order.listed(plan)):
+        return plan
+    if "start_on" not in given:  # a swap has changed the list from under it
+        return plan._replace(start_on=None)
+    listed = [step.target.name for step in order.listed(plan)]
+    raise ValueError(
+        f"start_on={plan.start_on!r} is not among this session's devices, which are "
+        f"{arguments.listing(listed)}. Name one of those, or add it to device=."
+    )
 
 
 def control_for(run_options: object, timeout: object, plan: Plan) -> Control:

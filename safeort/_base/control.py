@@ -50,12 +50,12 @@ class Control:
         "__weakref__",
         "_hook",
         "_lock",
-        "_parent",
         "_stopwatch",
         "alone",
         "companion",
         "deadline",
         "options",
+        "parent",
         "plain",
         "quiet",
         "raw",
@@ -75,7 +75,7 @@ class Control:
         self.alone = self.plain = self.quiet = False
         self.reason: Reason | None = None
         self.worker: object = None
-        self._parent: Control | None = None
+        self.parent: Control | None = None  # it stops when that one does
         # A load that is late counts against its device, so time asleep must not make it late.
         self._stopwatch = timers.Stopwatch() if what == "load" and timeout else None
         self._hook: Callable[[], object] | None = None
@@ -84,7 +84,7 @@ class Control:
     def branch(self, timeout: float | None = None) -> Control:
         """For one part of a load, which has settings of its own but stops when the whole does."""
         part = Control(timeout, self.what)
-        part._parent, part.alone = self, self.alone
+        part.parent, part.alone = self, self.alone
         return part
 
     def stop(self, reason: Reason) -> None:
@@ -99,7 +99,7 @@ class Control:
         if self.reason is None:
             if self._stopwatch is not None and self.deadline is not None:
                 self.deadline += self._stopwatch.slept()
-            if (parent := self._parent) is not None and parent.stopped():
+            if (parent := self.parent) is not None and parent.stopped():
                 self.timeout, self.reason = parent.timeout, parent.reason
             elif sync.passed(self.deadline):
                 self.reason = "deadline"
@@ -129,7 +129,7 @@ class Control:
         try:
             self._hook = hook
             self.check()
-            if self.raw is not None or self._stopwatch or self._parent:
+            if self.raw is not None or self._stopwatch or self.parent:
                 timers.after(sync.SLICE, self._poll)
             elif self.deadline is not None:
                 timer = timers.Timer(self.deadline, lambda: self.stop("deadline"))

@@ -20,7 +20,8 @@ WorkerFault = Literal[
     "wedged",  # likewise, and no run had succeeded since the last one was ended
 ]
 
-Fault = DeviceFault | WorkerFault
+# "wrong" says that `verify` has refused a result.
+Fault = DeviceFault | WorkerFault | Literal["wrong"]
 
 
 def backoff(failures: int) -> float:

@@ -12,11 +12,12 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar, overload
+from typing import Generic, ParamSpec, TypeVar, overload
 
 from safeort._base import forks, unpatched
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 SLICE = 0.02  # how long a wait goes before it looks again at deadlines and cancellation
 
@@ -199,3 +200,13 @@ class Registry(Generic[T]):
     def items(self) -> list[T]:
         entries = sorted(self._entries.copy(), key=operator.attrgetter("order"))
         return [item for entry in entries if (item := entry()) is not None]
+
+
+def weakly(method: Callable[P, T]) -> Callable[P, T | None]:
+    """A bound method that doesn't keep its object, and does nothing once that has gone."""
+    weak = weakref.WeakMethod(method)
+
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T | None:
+        return None if (alive := weak()) is None else alive(*arguments, **keywords)
+
+    return call

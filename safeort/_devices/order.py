@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from safeort._base import vendors
 from safeort._base.raw_errors import also
-from safeort._devices import names
-from safeort._model.recipe import CPU_PROVIDER, Recipe, Target, device_name
+from safeort._devices import names, screening
+from safeort._model.recipe import CPU_PROVIDER, Plan, Recipe, Target, device_name
 from safeort._model.settings import PROVIDER_CALLS
 from safeort.errors import (
     DeadlineError,
@@ -21,6 +21,9 @@ class Step(NamedTuple):
     target: Target
     label: str  # what the caller called it
     quiet: bool = False  # the caller left the choice to us, so skipping it earns no warning
+
+    def goes_by(self, name: str | None) -> bool:
+        return name is not None and screening.among(name, [self.target.name, self.label])
 
 
 class Skip(NamedTuple):
@@ -66,8 +69,8 @@ def bypassed(target: Target, device: str) -> list[Skip]:
     return [Skip(Step(target, target.name), error)]
 
 
-def steps_for(recipe: Recipe) -> list[Step]:
-    plan, is_ir = recipe.plan, recipe.snapshot.format == "ir"
+def listed(plan: Plan) -> list[Step]:
+    """The devices that the caller has asked for."""
     if plan.devices:
         steps = []
         for name in plan.devices:
@@ -76,22 +79,25 @@ def steps_for(recipe: Recipe) -> list[Step]:
             steps.append(Step(last, last.name))
         steps[:-1] = [s._replace(target=s.target._replace(choosy=True)) for s in steps[:-1]]
     elif plan.providers:
-        listed = plan.providers
+        given = plan.providers
         steps = [
-            Step(Target(device_name(*listed[i]), "onnxruntime", listed[i:]), listed[i][0])
-            for i in range(len(listed))
+            Step(Target(device_name(*given[i]), "onnxruntime", given[i:]), given[i][0])
+            for i in range(len(given))
         ]
-        if plan.enable_fallback and CPU_PROVIDER not in dict(listed):
+        if plan.enable_fallback and CPU_PROVIDER not in dict(given):
             steps.append(Step(names.CPU, CPU_PROVIDER))
     elif calls := tuple(call for call in plan.options.calls if call[0] in PROVIDER_CALLS):
         target = Target("the providers in the options", "onnxruntime", calls=calls)
         steps = [Step(target, target.name), Step(names.CPU, "cpu")][: 1 + plan.enable_fallback]
     else:
         steps = [Step(names.CPU._replace(providers=()), "cpu")]  # raw options may name providers
+    return steps
 
+
+def steps_for(recipe: Recipe) -> list[Step]:
     found = []
-    for step in steps:
-        if step.target.name == "cpu" and is_ir:
+    for step in listed(recipe.plan):
+        if step.target.name == "cpu" and recipe.snapshot.format == "ir":
             found.append(step._replace(target=names.OPENVINO_CPU))
         elif step.target.name == "cpu" and not vendors.installed("onnxruntime"):
             found += [step, Step(names.OPENVINO_CPU, "openvino:CPU")]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from safeort._base import arguments, sync
 from safeort._base.control import Switch
-from safeort._devices import crash_memory, names, screening, verdicts
+from safeort._devices import crash_memory, findings, names, screening, verdicts
 from safeort._devices.verdicts import Verdict
 from safeort._model.settings import Settings
 from safeort._system import native
@@ -26,6 +26,12 @@ class DeviceReport:
     "failed" (with an ordinary error). `label` is the hardware's name and `driver` its driver's
     version, each empty if unknown. `error` is the exception: a `WorkerCrashedError` for a crash.
     A report that was made or pickled without a `status` has "usable" or "failed".
+
+    A report from `session.devices()` is about that session's model. Its status may also be "slow"
+    or "untried", and a usable device has a `reason` if `verify` could not check it in full.
+    `latency` is the seconds for one run of the sample, and `difference` the largest relative error
+    against the CPU. `cpu_operators` counts the operators that the device left to the CPU, by type.
+    Each of those three is None if it is not known.
     """
 
     name: str
@@ -35,6 +41,9 @@ class DeviceReport:
     label: str = field(default="", compare=False)
     driver: str = field(default="", compare=False)
     error: SafeOrtError | None = field(default=None, compare=False, repr=False)
+    latency: float | None = field(default=None, compare=False)
+    difference: float | None = field(default=None, compare=False)
+    cpu_operators: dict[str, int] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         vars(self)["status"] = self.status or ("usable" if self.usable else "failed")
@@ -53,12 +62,12 @@ def devices(*, timeout: float | None = None, refresh: bool = False) -> list[Devi
     """Report on every device, each tried in a process of its own, so that none can crash this one.
 
     `timeout` is for each device. Verdicts are cached; `refresh` tries them all again, and
-    forgets which models have crashed where.
+    forgets which models have crashed, been wrong or been slow on which.
     """
-    findings = survey(arguments.seconds("timeout", timeout), refresh)
+    found = survey(arguments.seconds("timeout", timeout), refresh)
     return [
         DeviceReport(name, v.usable, v.reason, v.status, v.label, v.driver, v.error(name))
-        for name, v in findings
+        for name, v in found
     ]
 
 
@@ -71,6 +80,7 @@ def survey(
     if refresh:
         verdicts.clear()
         crash_memory.clear()
+        findings.clear()
     todo, abort = wanted[::-1], Switch()
     found: dict[str, list[Finding]] = {}
     failures: list[Exception] = []

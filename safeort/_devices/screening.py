@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
+
 from safeort._base import vendors
 from safeort._devices import names
 from safeort._model.providers import DRIVERLESS, traits
-from safeort._model.recipe import Target, providers_in
+from safeort._model.recipe import Fake, Target, providers_in
+from safeort._model.signature import Placement
 
 declared_broken: list[str] = []  # by safeort.testing
 declared_fake: list[str] = []
+flaws: dict[str, Fake] = {}  # of the fakes, by name with no ":0"
 
 
 def among(name: str, declared: list[str]) -> bool:
@@ -28,6 +32,19 @@ def is_npu(target: Target) -> bool:
     kinds = [a[0][0]["type"] for method, a in target.calls if method == "add_provider_for_devices"]
     where = [target.name, options.get("device_type", ""), *kinds]
     return traits(name).npu or any("NPU" in each for each in where)
+
+
+def may_use_half(target: Target, placement: Placement) -> bool:
+    """Whether one of onnxruntime's providers, or an NPU, may compute in 16 bits unasked."""
+    if target.fake or target.runtime == "openvino":
+        return not target.fake and is_npu(target)
+    options = [(key, str(v)) for each in placement.providers.values() for key, v in each.items()]
+    asked = any(
+        re.fullmatch("b?fp?16", value, re.IGNORECASE)
+        or (re.search("fp16|bf16", key) and value.lower() in ("1", "true"))
+        for key, value in options
+    )
+    return asked or is_npu(target) or any(traits(name).half for name in placement.providers)
 
 
 def compiles(target: Target) -> bool:

@@ -10,7 +10,7 @@ from safeort._base.control import Switch
 from safeort._devices import crash_memory, screening
 from safeort._devices.order import Skip, Step, steps_for
 from safeort._devices.verdicts import Verdict
-from safeort._model.recipe import Recipe, Target, device_name
+from safeort._model.recipe import Fake, Recipe, Target, device_name
 from safeort._model.settings import Settings
 from safeort.errors import DeviceUnavailableError
 
@@ -69,20 +69,24 @@ class Vetting(NamedTuple):
             f"this model has crashed on it before ({reason}). A swap that names it, "
             "safeort.devices(refresh=True) or `safeort doctor --refresh` gives it another chance"
         )
-        error._faulty = True
+        error._faulty, error._status = True, "crashed"
         raise error
 
     def _check(self, target: Target) -> Target:
         """`target`, with what is now known of it."""
         snapshot, plan = self.recipe
         if reason := screening.obstacle(target):
-            raise DeviceUnavailableError(reason)
+            error = DeviceUnavailableError(reason)
+            broken = screening.among(target.name, screening.declared_broken)
+            error._status = "crashed" if broken else "absent"
+            raise error
         if snapshot.format == "ir" and target.runtime != "openvino":
             raise DeviceUnavailableError("it can't run OpenVINO IR; only the openvino: devices can")
         if screening.among(target.name, screening.declared_fake):
             other = "openvino" if target.runtime == "onnxruntime" else "onnxruntime"
             runtime = target.runtime if vendors.installed(target.runtime) else other
-            return target._replace(runtime=runtime, calls=(), fake=True)  # type: ignore[arg-type]
+            fake = screening.flaws.get(target.name.removesuffix(":0"), Fake())
+            return target._replace(runtime=runtime, calls=(), fake=fake)  # type: ignore[arg-type]
         first = target._replace(providers=target.providers[:1])
         if not screening.needs_probe(first):
             return target
@@ -113,6 +117,7 @@ def for_a_trial(options: Settings) -> Settings:
 
 def _refusal(verdict: Verdict, target: Target) -> DeviceUnavailableError:
     error = DeviceUnavailableError(verdict.reason)
+    error._status = verdict.status
     if verdict.faulty:
         error._faulty, error.__cause__ = True, verdict.error(target.name)
     return error

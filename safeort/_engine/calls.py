@@ -17,6 +17,10 @@ class Run(NamedTuple):
     feed: Feed
     places: Places | None = None
 
+    @property
+    def resets(self) -> bool:
+        return False
+
     @classmethod
     def into(cls, places: Places, feed: Feed) -> Run:
         return cls(None, feed, places)
@@ -32,6 +36,11 @@ class Invoke(NamedTuple):
 
     method: str
     arguments: tuple[object, ...] = ()
+
+    @property
+    def resets(self) -> bool:
+        """Whether it ends a stateful model's sequence."""
+        return self.method == "reset_state"
 
     def on(self, backend: Backend, control: Control | None) -> Any:
         return backend.call(self.method, self.arguments, control)

@@ -10,8 +10,8 @@ from safeort._base.logs import log
 from safeort.errors import FallbackWarning, WorkerCrashedError
 
 Kind = Literal[
-    "loaded", "swapped", "swap_failed", "crashed", "hung", "restarted", "fell_back", "unloaded",
-    "closed",
+    "loaded", "swapped", "swap_failed", "crashed", "hung", "restarted", "fell_back", "moved",
+    "unloaded", "closed",
 ]  # fmt: skip
 
 

@@ -97,7 +97,9 @@ class Lease:
                 result = gate.enter(call, control)
                 if result is not SHUT:
                     if sequence is not None:
-                        sequence.state_in = None if _resets(call) else gate.epoch
+                        sequence.state_in = None if call.resets else gate.epoch
+                        if call.resets:
+                            model.promoter.hurry()
                     if type(call) is Invoke:
                         gate.used = True
                         return result
@@ -117,12 +119,12 @@ class Lease:
         was opened, so that no run starts on a fresh state without its caller knowing."""
         sequence = control.companion if control is not None else None
         if sequence is None or not sequence.own_state:
-            if type(call) is Invoke and not _resets(call):
+            if type(call) is Invoke and not call.resets:
                 return None
             sequence = self.model.sequence
         if gate is not None and sequence.state_in not in (None, gate.epoch):
             sequence.state_in = None
-            if not _resets(call):
+            if not call.resets:
                 cause = "Its worker was replaced, its device failed, or this process is a fork."
                 raise also(InferenceError, f"{_STATE_LOST} {cause}", "RuntimeError")
         return sequence
@@ -165,11 +167,14 @@ class Lease:
         if trigger == "failed" and isinstance(call, Run):
             blamed = model.trials.blame_device(model.target, in_worker, call, control, error)
             trigger = "broken" if blamed else None
+        late = isinstance(error, DeadlineError) and model.gate.backend and model.target.accelerated
+        if isinstance(call, Run) and (late or trigger in policy.DEVICE_FAULTS):
+            model.admission.failed_on(call)
         if trigger in policy.DEVICE_FAULTS:
             # A call that can't be repeated can't show whether loading again would have been enough.
             action = model.report(gate, "lost" if error._spent else trigger, error)
         failures.append(Failure(trigger, device))
-        moved = action in (None, Action.LEAVE)
+        moved = action in (None, Action.LEAVE, Action.STEP_ASIDE)
         step = policy.next_step(
             failures, retries=model.plan.retries, moved=moved, in_worker=in_worker
         )
@@ -216,7 +221,3 @@ class Lease:
         self.check()
         snapshot = self.model.snapshot
         return snapshot and Recipe(snapshot, self.model.plan)
-
-
-def _resets(call: Call) -> bool:
-    return type(call) is Invoke and call.method == "reset_state"

@@ -7,26 +7,31 @@ after the first is made by one thread, so that no caller's deadline can undo the
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import os
 import time
-import weakref
+from collections.abc import Sequence
 
 from safeort._base import sync, timers
 from safeort._base.budget import Budget
-from safeort._base.control import Companion, Control
+from safeort._base.control import Companion, Control, Switch
 from safeort._base.faults import backoff
 from safeort._base.logs import log
 from safeort._base.raw_errors import drop_locals
 from safeort._devices import health
 from safeort._devices.order import Skip
 from safeort._engine import idle, policy
-from safeort._engine.admission import Admission, Observer, Terms
+from safeort._engine.admission.attempt import Terms
+from safeort._engine.admission.choosing import Admission, Admitted
+from safeort._engine.admission.loader import Loader, Observer
+from safeort._engine.admission.monitor import Monitor
+from safeort._engine.admission.trials import Trials
 from safeort._engine.events import Audience, Holder, Kind
 from safeort._engine.gate import CANCEL_GRACE, Gate
 from safeort._engine.jobs import Jobs
 from safeort._engine.policy import Action, State, Trigger
-from safeort._engine.trials import Trials
+from safeort._engine.promotion import Promoter
 from safeort._model.files.snapshot import Snapshot
 from safeort._model.recipe import Plan, Recipe, Target
 from safeort._model.signature import Placement, Signature
@@ -50,14 +55,17 @@ class Model:
     target: Target  # where it last ran
 
     def __init__(self, recipe: Recipe, token: str | None = "") -> None:
-        self.admission = Admission(recipe)
-        self.name, self.timeout = self.admission.name, recipe.plan.timeout
+        self.loader = Loader(recipe)
+        weakly = sync.weakly
+        observer = Observer(
+            weakly(self._lost), weakly(self._restored), weakly(self._wrong), weakly(self._review)
+        )
+        self.admission = Admission(self.loader, observer)
+        self.name, self.timeout = self.loader.name, recipe.plan.timeout
         self.audience = Audience(self.name)
         # Unpickled copies with the same token share a model. A stateful one has none.
         self.token = os.urandom(16).hex() if token == "" else token
-        self.sequence = (
-            Companion()
-        )  # for a stateful model's callers that have no state of their own
+        self.sequence = Companion()  # for a stateful model's callers with no state of their own
         # These describe the latest load.
         self.gate = Gate()
         self.signature: Signature | None = None
@@ -67,6 +75,8 @@ class Model:
         # These are for `report` alone.
         self._state, self._history = State.DORMANT, policy.History()
         self._number, self._runs_seen, self._struck_at = next(_numbers), 0, 0.0
+        self._histories: dict[object, policy.History] = {}  # on devices that it has stepped off
+        self._cause: SafeOrtError | None = None  # of the latest such step
         self._reloads = Budget(8, 2.0)
         self._reset_threads()
         models.add(self)
@@ -74,29 +84,32 @@ class Model:
     def _reset_threads(self) -> None:
         self._lock, self._task = sync.Lock(), None
         self.jobs = Jobs()  # its own, so that runs stuck on one model can't starve the next
-        self.trials = Trials(self.admission)
+        self.trials = Trials(self.loader)
+        self.promoter = Promoter(self)
 
     _task: _Task | None
 
     @property
     def plan(self) -> Plan:
-        return self.admission.plan
+        return self.loader.plan
 
     @property
     def snapshot(self) -> Snapshot | None:
-        return self.admission.snapshot
+        return self.loader.snapshot
 
     @property
     def state(self) -> State:
         """Closing takes no lock, so it has a switch of its own, which no transition can undo."""
-        return State.CLOSED if self.admission.closing.on else self._state
+        return State.CLOSED if self.loader.closing.on else self._state
 
     @property
     def retired(self) -> bool:
-        return self.admission.closing.on
+        return self.loader.closing.on
 
     def replan(self, plan: Plan) -> None:
-        self.admission.plan, self.token = plan, self.token and os.urandom(16).hex()
+        self.loader.plan, self.token = plan, self.token and os.urandom(16).hex()
+        self.promoter.cancel()  # what it is loading follows the old plan
+        self.promoter.review()
 
     def post(self, kind: Kind, error: BaseException | None = None) -> None:
         self.audience.post(kind, self.device, error)
@@ -109,24 +122,33 @@ class Model:
         """Something has happened to `gate`. Returns None if that is no longer the model's own."""
         with self._lock:
             backend = gate.open
-            if gate is not self.gate or (backend is None and trigger in policy.STRIKES):
+            if gate is not self.gate or (backend is None and trigger in policy.BLAMES):
                 return None
             facts = self._facts(trigger)
             self._state, action, self._history = policy.decide(
                 self.state, trigger, self._history, facts
             )
-            if action is Action.LEAVE and error is not None:
-                crashes = self._history.only_crashes and self._history.strikes >= policy.LIMIT
-                self.admission.leave(self.target, error, crashes=crashes)
-                self.placement = None
-            if action in (Action.UNLOAD, Action.RELOAD, Action.LEAVE):
+            if action in (Action.LEAVE, Action.STEP_ASIDE):
+                self._leave(trigger, error, for_good=action is Action.LEAVE)
+            if action in policy.UNLOADS:
                 gate.open = None
+                self.promoter.cancel()
         if backend is not None and gate.open is None and trigger in policy.DEVICE_FAULTS:
             backend.end_workers()
         if action is Action.UNLOAD and trigger != "idle":
             sync.soon("unload", gate.settle, 1.0)
         self._start_task()
         return action
+
+    def _leave(self, trigger: Trigger, error: SafeOrtError | None, *, for_good: bool) -> None:
+        history, standing, self.placement = self._history, self.admission.standings.current, None
+        assert standing is not None
+        standing.spoiled |= history.isolated or (for_good and trigger != "memory")
+        if not for_good:
+            self._histories[standing], self._cause = history, error
+        elif error is not None:
+            crashes = history.only_crashes and history.strikes >= policy.LIMIT
+            self.admission.leave(error, crashes=crashes and trigger != "wrong")
 
     def _facts(self, trigger: Trigger) -> policy.Facts:
         now, runs, others = time.perf_counter(), self.gate.runs, 0.0
@@ -140,6 +162,8 @@ class Model:
             may_reload=trigger not in policy.DEVICE_FAULTS or self._reloads.take(),
             quiet_for=now - self._struck_at,
             others_strikes=others,
+            stand_in=self.admission.has_stand_in()
+            and (trigger in policy.DEVICE_FAULTS or not self._serves()),
         )
         self._runs_seen = runs
         if trigger in policy.STRIKES:
@@ -157,14 +181,21 @@ class Model:
     def _restored(self) -> None:
         self.post("restarted")
 
+    def _wrong(self, gate: Gate, error: SafeOrtError) -> None:
+        self.report(gate, "wrong", error)
+
+    def _review(self) -> None:
+        self.promoter.review()
+
     def _unload(self, gate: Gate) -> None:
         if self.report(gate, "idle") is Action.UNLOAD:
             gate.retire(True)
             self.post("unloaded")
             self.audience.flush()
 
-    def start_idling(self) -> None:
-        """Once callers can reach the model; any sooner, and it could go before they do."""
+    def start_timers(self) -> None:
+        """Once callers can reach the model; any sooner, and it could go or move before they do."""
+        self.promoter.review()
         plan, gate = self.plan, self.gate
         keeps = self.stateful or plan.options.values.get("enable_profiling")
         if plan.idle_timeout and gate.open is not None and gate.timer is None and not keeps:
@@ -185,36 +216,77 @@ class Model:
             self._task = None
             task.finished.set()
         self._start_task()  # if a worker has died already
-        self._announce(skips)
+        self.announce(skips)
         return skips
 
     def _open(self, terms: Terms, event: Kind | None) -> list[Skip]:
-        observer = Observer(self._lost, self._restored)
-        found = self.admission.open(observer, terms, isolated=self._history.isolated)
-        gate, backend = found.gate, found.gate.backend
-        self.admission.control(None).check()
+        admitted = self.admission.open(terms, isolated=self._history.isolated)
+        self.loader.control(None).check()
         with self._lock:
-            self.target, self.in_worker, self.placement = (
-                found.target,
-                found.in_worker,
-                backend.placement,
-            )
-            self.device, self.stateful = backend.placement.device, backend.placement.stateful
-            self.signature = self.signature or backend.signature
-            self.plain = self.timeout is None and not self.stateful
-            self.token = None if self.stateful else self.token
-            for skip in found.skips:
-                drop_locals(skip.error)
-                self.post("fell_back", skip.error)
-            if event is not None:
-                self.post("loaded" if found.skips else event)
-            self.gate, self._runs_seen = gate, 0
-            self.report(gate, "loaded elsewhere" if found.moved else "loaded")
-        if not backend.complete():  # a worker died before the gate was ours to report on
-            self.report(gate, "bystander")
-        return list(found.skips)
+            self._publish(admitted, event)
+        self._check_workers(self.gate)
+        return list(admitted.skips)
 
-    def _announce(self, skips: list[Skip]) -> None:
+    def _publish(self, admitted: Admitted, event: Kind | None) -> None:
+        assert admitted.candidate is not None
+        standing, (gate, backend, self.target, self.in_worker, _), _ = admitted.candidate
+        moved, placement = standing is not self.admission.standings.current, backend.placement
+        self.placement, self.device, self.stateful = placement, placement.device, placement.stateful
+        self.signature = self.signature or backend.signature
+        self.plain = self.timeout is None and not self.stateful
+        self.token = None if self.stateful else self.token
+        self.admission.serve(admitted.candidate)
+        for skip in admitted.skips:
+            drop_locals(skip.error)
+            self.post("fell_back", skip.error)
+        cause, self._cause = self._cause, None
+        if cause is not None and moved:
+            self.post("fell_back", cause)
+        elif event is not None:
+            self.post("loaded" if admitted.skips and event != "moved" else event)
+        self.gate, self._runs_seen = gate, 0
+        self.report(
+            gate, "moved" if event == "moved" else "loaded elsewhere" if moved else "loaded"
+        )
+        if event == "moved":
+            history = self._histories.pop(standing, self._history)
+            isolated = self.in_worker and not self.plan.isolated
+            self._history = history._replace(recovering=False, isolated=isolated)
+
+    def _check_workers(self, gate: Gate) -> None:
+        """One may have died before the gate was ours to report on."""
+        if (backend := gate.open) is not None and not backend.complete():
+            self.report(gate, "bystander")
+
+    def may_move(self) -> bool:
+        return self.state is State.SERVING
+
+    def move(self, admitted: Admitted, cancel: Switch) -> bool:
+        """Let a better device take over, unless the model can't move just now."""
+        assert admitted.candidate is not None
+        with self._lock:
+            old, backend, new = self.gate, self.gate.open, admitted.candidate.loaded.gate
+            if old is new or admitted.candidate.standing is self.admission.standings.current:
+                return True
+            if cancel.on or not self.may_move() or backend is None or backend.holds_values():
+                return False
+            try:
+                if self.stateful:
+                    old.open = None  # so that no sequence can begin once we have looked
+                    if old.callers() or not isinstance(backend, Monitor) or backend.sequences:
+                        return False
+                self._publish(admitted, "moved")
+            finally:
+                old.open = backend if self.gate is old and not self.retired else None
+        sync.soon("unload", old.settle, 1.0)
+        self._check_workers(new)
+        self.start_timers()
+        return True
+
+    def announce(self, skips: Sequence[Skip], *, post: bool = False) -> None:
+        """Deliver the events that have been posted, and warn of the devices in `skips`."""
+        for skip in skips if post else ():
+            self.post("fell_back", skip.error)
         self.audience.flush()
         for skip in skips:
             if not skip.step.quiet:
@@ -280,17 +352,17 @@ class Model:
                     task.error = _for_callers(error)
                 with self._lock:
                     self._task = task if self._has_work() else None
-            self._announce(skips if task.error is None else [])
+            self.announce(skips if task.error is None else [])
         except FallbackWarning as warning:  # a filter made it an error, but nobody can catch it
             log("warning", str(warning))
         finally:
             if self._task is task:
                 self._task = None
             task.finished.set()
-            self.start_idling()
+            self.start_timers()
 
     def _reload(self) -> list[Skip]:
-        history, control = self._history, self.admission.control(None)
+        history, control = self._history, self.loader.control(None)
         try:
             self.gate.settle(1.0)  # its device may not have room for two
             until = sync.deadline_in(backoff(history.reloads))
@@ -306,7 +378,7 @@ class Model:
         if (backend := gate.open) is None:
             return
         try:
-            self.admission.refill(backend, self.target)
+            self.loader.refill(backend, self.target)
         except Exception as error:
             if gate.open is None:
                 return  # it was shut meanwhile, which is what stopped the load
@@ -317,8 +389,7 @@ class Model:
             cause = error if isinstance(error, SafeOrtError) else SafeOrtError(repr(error))
             self.report(gate, self._refill_failure(cause), cause)
             if not self._has_work() and backend.ready():
-                weak = weakref.WeakMethod(self._lost)
-                timers.after(_TRY_AGAIN, lambda: (lost := weak()) and lost(gate, None))
+                timers.after(_TRY_AGAIN, functools.partial(sync.weakly(self._lost), gate, None))
             raise
         with self._lock:
             if backend.complete():
@@ -341,28 +412,31 @@ class Model:
         self.audience.remove(holder)
         if not self.audience.holders:
             self.halt(cancel=False)
-            self.admission.snapshot = None
+            self.loader.snapshot = None
             self.drain(wait, deadline)
 
     def drain(self, wait: bool, deadline: float | None) -> None:
         """Free a closed model. It can be repeated, by a caller that is more willing to wait."""
         if wait and (task := self._task) is not None:
             sync.join(task.thread, CANCEL_GRACE)
-        for gate in self.admission.gates:
+        if wait:
+            self.promoter.join()
+        for gate in self.loader.gates:
             gate.retire(wait, deadline)
 
     def halt(self, *, cancel: bool) -> None:
-        self.admission.closing.set(True)
-        for gate in self.admission.gates:
+        self.loader.closing.set(True)
+        self.promoter.cancel()
+        for gate in self.loader.gates:
             gate.open = None
             if cancel:
                 gate.cancel()
 
     def calls_in_flight(self) -> int:
-        return sum(len(gate.callers()) for gate in self.admission.gates)
+        return sum(len(gate.callers()) for gate in self.loader.gates)
 
     def worker_pids(self, *, draining_too: bool = False) -> tuple[int, ...]:
-        gates = self.admission.gates
+        gates = self.loader.gates
         backends = [gate.backend for gate in gates] if draining_too else [self.gate.open]
         return tuple(pid for backend in backends if backend for pid in backend.worker_pids())
 
@@ -370,14 +444,17 @@ class Model:
         """Only a model on the CPU, in this process, can serve on. Any other is loaded again."""
         self._reset_threads()
         old, survivor = self.gate, None
-        for gate in self.admission.gates:
+        for gate in self.loader.gates:
             backend = gate.backend
             usable = backend is not None and backend.after_fork(bool(gate.callers()))
-            if usable and gate is old and not self.target.accelerated:
+            if usable and gate is old and gate.open is backend and not self.target.accelerated:
                 survivor = gate.open
             gate.disown()
         self.gate, self._runs_seen = Gate(survivor), 0
-        self.gate.epoch, self.admission.gates = old.epoch, [self.gate]
+        self.gate.epoch = old.epoch
+        self.loader.after_fork(self.gate)
+        if self.admission.verifier is not None:
+            self.admission.verifier.after_fork()
         self._state = State.DORMANT if survivor is None else State.SERVING
         self._history = self._history._replace(recovering=False)
 

@@ -28,7 +28,10 @@ class Action(Enum):
     UNLOAD = auto()
     RELOAD = auto()  # unload and then load
     LEAVE = auto()  # unload, and load on a later device. The present one is the last resort
+    STEP_ASIDE = auto()  # unload, and load on the `start_on` device until this one is ready again
 
+
+UNLOADS = (Action.UNLOAD, Action.RELOAD, Action.LEAVE, Action.STEP_ASIDE)
 
 Trigger = (
     Fault
@@ -39,6 +42,7 @@ Trigger = (
         "loaded",
         "loaded elsewhere",
         "load failed",
+        "moved",  # a better device has taken over
         "refilled",
         "refill crashed",
         "refill refused",  # by the device: it is gone, it hung, or it failed a feed that once ran
@@ -66,6 +70,7 @@ STRIKES: dict[Trigger, float] = {
     "refill failed": 1,
     "refill refused": LIMIT,
 }
+BLAMES = (*STRIKES, "wrong")
 CRASHES = ("crash", "refill crashed")
 DEVICE_FAULTS = ("broken", "memory", "unreadable", "lost", "spoiled")
 # What happens to one model may be that model's own fault. These count for the others on the device.
@@ -93,6 +98,7 @@ class Facts(NamedTuple):
     may_reload: bool = True  # it has not been reloaded too often of late
     quiet_for: float = 0  # seconds since the last strike
     others_strikes: float = 0  # from other models, since anything last worked on the device
+    stand_in: bool = False  # callers would have to wait, and the `start_on` device could serve them
 
 
 class Decision(NamedTuple):
@@ -116,6 +122,10 @@ def decide(state: State, trigger: Trigger, history: History, facts: Facts) -> De
         return Decision(state, Action.NOTHING, history)
     if trigger == "refilled":
         return Decision(State.SERVING, Action.NOTHING, history)
+    if trigger == "moved":
+        return Decision(State.SERVING, Action.NOTHING, History())
+    if trigger == "wrong":  # with nowhere to go, the load fails and says why
+        return Decision(State.LOADING, Action.LEAVE, history._replace(recovering=True))
     if trigger == "idle":
         return Decision(State.DORMANT, Action.UNLOAD, history)
     return _after_a_fault(state, trigger, history, facts)
@@ -156,8 +166,12 @@ def _after_a_fault(state: State, trigger: Trigger, history: History, facts: Fact
     total = history.strikes + facts.others_strikes * (trigger in SHARED)
     if strikes and facts.can_leave and total >= LIMIT:
         return Decision(State.LOADING, Action.LEAVE, unloaded)
-    if trigger == "spoiled" or (read_again and not facts.in_worker):
-        return _load(Action.RELOAD, unloaded._replace(isolated=True))
+    spoiled = trigger == "spoiled" or (read_again and not facts.in_worker)
+    unloaded = unloaded._replace(isolated=unloaded.isolated or spoiled)
+    if facts.stand_in:
+        return Decision(State.LOADING, Action.STEP_ASIDE, unloaded)
+    if spoiled:
+        return _load(Action.RELOAD, unloaded)
     if trigger in DEVICE_FAULTS:
         if not facts.may_reload:
             return Decision(state, Action.NOTHING, history)
@@ -205,7 +219,7 @@ def next_step(
     def count(*triggers: str) -> int:
         return sum(failure.trigger in triggers for failure in failures)
 
-    if trigger == "absent":
+    if trigger in ("absent", "wrong"):
         return Step.REPEAT
     if trigger in ("bystander", "suspect"):  # which costs the caller's `retries` nothing
         if (displaced := count("bystander", "suspect")) > _MOST_REPEATS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 
 from safeort._base import forks, sync
-from safeort._engine.admission import Loads
+from safeort._engine.admission.loader import Loads
 from safeort._engine.gate import CANCEL_GRACE
 from safeort._engine.lease import Ending
 from safeort._engine.model import models

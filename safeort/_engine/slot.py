@@ -13,7 +13,7 @@ from safeort._base import forks, sync, timers
 from safeort._base.control import Control, Switch
 from safeort._base.raw_errors import drop_locals
 from safeort._engine import sharing
-from safeort._engine.admission import Terms
+from safeort._engine.admission.attempt import Terms
 from safeort._engine.calls import Call
 from safeort._engine.events import Event, Kind, Reporter, Stats
 from safeort._engine.gate import SHUT, inside_a_call
@@ -47,7 +47,7 @@ class Slot:
         try:
             self.current.model.load(Terms([cancel] if cancel else []))
             self.emit("loaded")
-            self.current.model.start_idling()
+            self.current.model.start_timers()
         except BaseException as error:
             self.release(self.current)
             slots.discard(self)

@@ -9,7 +9,7 @@ from safeort._base.control import Control
 from safeort._base.raw_errors import also, drop_locals
 from safeort._devices.order import Skip
 from safeort._engine import sharing
-from safeort._engine.admission import Terms
+from safeort._engine.admission.attempt import Terms
 from safeort._engine.calls import Invoke, Run
 from safeort._engine.events import Event, Reporter
 from safeort._engine.lease import Ending, Lease
@@ -136,8 +136,8 @@ def _rehearse(trial: Lease, feed: Feed, terms: Terms, *, cold: bool) -> None:
             trial.perform(Invoke("reset_state"), None)
 
     if cold or model.plan.warmup is None:
-        model.admission.progress("warming", model.device)
-        run(Control(model.plan.load_timeout or model.admission.warm_up_limit(), "load"))
+        model.loader.progress("warming", model.device)
+        run(Control(model.plan.load_timeout or model.loader.warm_up_limit(), "load"))
     if model.timeout is not None:
         run(Control(model.timeout))
 
@@ -177,9 +177,11 @@ def _finish(
 ) -> None:
     try:
         published()
-        new.model.start_idling()
+        if all(h.reporter is slot.reporter for h in list(old.model.audience.holders) if h.listens):
+            old.model.promoter.retire()  # though a borrow may keep the model itself
+        new.model.start_timers()
         if new.model.in_worker:
-            new.model.admission.faults += old.model.admission.faults
+            new.model.loader.faults += old.model.loader.faults
         slot.reporter.post(Event("swapped", new.number, new.model.device, None, new.model.name))
         slot.reporter.flush()
     finally:

@@ -15,6 +15,7 @@ class Traits(NamedTuple):
     stem: str = ""  # its full name, less "ExecutionProvider"
     on_cpu: bool = False  # it computes on the CPU
     npu: bool = False
+    half: bool = False  # it may compute a float32 model in 16 bits without being asked to
     takes_turns: bool = True  # its sessions can't be loaded, run or freed from two threads at once
     caches_by_path: bool = True  # it may keep what it compiles, under the name of the model's path
     slow_to_compile: bool = False  # even a small model may take minutes to load
@@ -37,7 +38,7 @@ _ROWS = (
     Traits("ArmNN"),
     Traits("Azure", on_cpu=True, takes_turns=False, caches_by_path=False),
     Traits("CANN", npu=True, memory="cann"),
-    Traits("CoreML", indexed=False, system="darwin"),
+    Traits("CoreML", half=True, indexed=False, system="darwin"),
     Traits("CPU", on_cpu=True, takes_turns=False, caches_by_path=False),
     Traits("CUDA", takes_turns=False, caches_by_path=False, takes_every_model=True,
            memory="cuda", needs_cuda=True, extra="gpu"),
@@ -45,9 +46,9 @@ _ROWS = (
            memory="dml", opaque_addresses=True, system="win32", extra="directml"),
     Traits("Dnnl", on_cpu=True, takes_turns=False, caches_by_path=False, indexed=False),
     Traits("MIGraphX", slow_to_compile=True, memory="cuda"),
-    Traits("Nnapi"),
+    Traits("Nnapi", half=True),
     Traits("NvTensorRTRTX", slow_to_compile=True, memory="cuda"),
-    Traits("OpenVINO", takes_every_model=True, extra="openvino-ep"),
+    Traits("OpenVINO", half=True, takes_every_model=True, extra="openvino-ep"),
     Traits("QNN", npu=True),
     Traits("Rknpu", npu=True),
     Traits("ROCM", caches_by_path=False, memory="cuda"),

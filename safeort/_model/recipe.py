@@ -25,6 +25,7 @@ from safeort._model.settings import (
 from safeort.errors import UnsupportedError
 
 Providers = tuple[tuple[str, dict[str, str]], ...]
+Verify = bool | float | Callable[[list[Any], list[Any]], object]
 
 # Calls that change a loaded session, and so must be made again whenever it is loaded again.
 SETUP_CALLS = ("set_ep_dynamic_options", "set_tuning_results")
@@ -61,6 +62,9 @@ class Plan(NamedTuple):
     warmup: Mapping[str, object] | None = None
     auto: bool = False  # it is isolated only where an earlier process has died
     pool: PoolSettings = PoolSettings()
+    verify: Verify = False
+    choose: Literal["first", "fastest"] = "first"
+    start_on: str | None = None
     # These three stay in this process.
     shared: Any = None  # the pool, unless the session has one of its own
     origin: Any = None  # how its first worker was started
@@ -109,6 +113,13 @@ class Recipe(NamedTuple):
         return cls(snapshot, plan._replace(cwd=working_folder(), options_from_model=carried))
 
 
+class Fake(NamedTuple):
+    """A device of safeort.testing's. It goes by its name, and computes on the CPU."""
+
+    wrong: bool = False
+    delay: float = 0.0
+
+
 class Target(NamedTuple):
     """One place where a recipe may be loaded."""
 
@@ -117,7 +128,7 @@ class Target(NamedTuple):
     providers: Providers = ()  # for onnxruntime
     calls: Calls = ()  # or else, the calls on its options that choose providers
     choosy: bool = False  # fail rather than let the CPU take every node
-    fake: bool = False  # by safeort.testing: it goes by its name, and computes on the CPU
+    fake: Fake | None = None
     label: str = ""  # the hardware's name and its driver's version, once a probe has seen them
     driver: str = ""
 

@@ -61,6 +61,7 @@ class Placement(NamedTuple):
     providers: dict[str, dict[str, str]]  # in order of preference, each with its options
     stateful: bool = False  # runs change the model, so it can't be reloaded or duplicated
     concurrent: bool = True  # or else its calls take turns with all others of that kind
+    cpu_operators: dict[str, int] | None = None  # those that an accelerator has left to the CPU
 
     @property
     def captures(self) -> bool:

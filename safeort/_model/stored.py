@@ -2,7 +2,7 @@
 
 It is made of builtins and numpy arrays only, so that it outlives any change to our own classes.
 To change it, raise VERSION, go on reading the older versions, and keep their test fixtures.
-Version 1 has no `in_place`, and fewer fields in its plan.
+Version 1 has no `in_place`, and each earlier version has fewer fields in its plan.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from safeort._model.recipe import Plan, PoolSettings, Recipe, portable
 from safeort._model.settings import Settings
 from safeort.errors import UnsupportedError
 
-VERSION = 2
+VERSION = 3
 
 
 def check(state: dict[str, Any]) -> dict[str, Any]:

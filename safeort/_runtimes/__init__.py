@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+from typing import cast
 
 from safeort._base import vendors
 from safeort._base.control import Control
 from safeort._model.recipe import Recipe, Target
+from safeort._runtimes.flawed import Flawed
 from safeort._runtimes.protocol import Backend
 from safeort.errors import DeviceUnavailableError
 
@@ -28,7 +30,10 @@ def load(recipe: Recipe, target: Target, control: Control) -> Backend:
         from safeort._runtimes.openvino.loading import load as load_there
     else:
         from safeort._runtimes.onnxruntime.loading import load as load_there
-    return load_there(recipe, target, control)
+    backend = load_there(recipe, target, control)
+    if target.fake and any(target.fake):
+        return cast(Backend, Flawed(backend, target.fake))
+    return backend
 
 
 def lost_to_fork(runtime: str) -> bool:

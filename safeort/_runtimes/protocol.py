@@ -56,6 +56,10 @@ class Backend(Protocol):
         """Whether a call can be made now."""
         return True
 
+    def holds_values(self) -> bool:
+        """Whether the application has values on the device that a close would take with it."""
+        return False
+
     def complete(self) -> bool:
         """Whether every worker has the model."""
         return True

@@ -82,10 +82,10 @@ def test_a_large_request_succeeds_once_memory_is_back(gpu, isolated):
 
 
 def test_bad_requests_are_cheap_and_keep_the_gpu(gpu, make, isolated, monkeypatch):
-    from safeort._engine.admission import Admission
+    from safeort._engine.admission.loader import Loader
 
-    events, trials, load_aside = [], [], Admission.load_for_trial
-    monkeypatch.setattr(Admission, "load_for_trial", lambda *a: trials.append(1) or load_aside(*a))
+    events, trials, load_aside = [], [], Loader.load_for_trial
+    monkeypatch.setattr(Loader, "load_for_trial", lambda *a: trials.append(1) or load_aside(*a))
     session = make(PAIR, device=["webgpu", "cpu"], isolated=isolated, on_event=events.append)
     pids = session.worker_pids
     for size in range(3, 60):
@@ -233,7 +233,7 @@ def test_auto_takes_a_worker_once_a_process_has_died(gpu):
 
 
 def test_a_device_that_hangs_in_a_replacements_warmup_is_left(gpu, isolate, monkeypatch):
-    monkeypatch.setattr("safeort._engine.admission._LEAST_LIMIT", 1)
+    monkeypatch.setattr("safeort._engine.admission.loader._LEAST_LIMIT", 1)
     events = []
     settings = {"timeout": 1, "warmup": FEED, "on_event": events.append}
     session = isolate(add(1), device=["webgpu", "cpu"], **settings)

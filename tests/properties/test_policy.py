@@ -10,7 +10,7 @@ from safeort._engine import policy
 from safeort._engine.policy import Action, Facts, Failure, History, State, Step, decide, next_step
 
 DORMANT, LOADING, SERVING, REFILLING, CLOSED = State
-NOTHING, LOAD, REFILL, UNLOAD, RELOAD, LEAVE = Action
+NOTHING, LOAD, REFILL, UNLOAD, RELOAD, LEAVE, STEP_ASIDE = Action
 
 
 def literals(kind):
@@ -48,6 +48,8 @@ FIRST_TIME = {
     "loaded": (NOTHING, NOTHING),
     "loaded elsewhere": (NOTHING, NOTHING),
     "load failed": (NOTHING, NOTHING),
+    "moved": (NOTHING, NOTHING),
+    "wrong": (LEAVE, LEAVE),
     "idle": (UNLOAD, UNLOAD),
     "closed": (NOTHING, NOTHING),
 }
@@ -93,6 +95,10 @@ def play(story, **facts):
         ("memory", {"others_strikes": 2}, RELOAD),
         ("crash", {"stateful": True}, RELOAD),
         ("bystander", {"stateful": True}, RELOAD),
+        ("crash", {"stand_in": True}, STEP_ASIDE),
+        ("broken", {"stand_in": True}, STEP_ASIDE),
+        ("lost", {"stand_in": True}, LEAVE),
+        ("crash, crash, moved, crash", {}, REFILL),
         ("memory, memory", {}, LEAVE),
         ("memory, ok, memory", {}, RELOAD),
         ("broken, broken", {}, LEAVE),
@@ -137,6 +143,7 @@ def test_a_device_that_is_spoiled_for_this_process_is_tried_in_a_worker():
         (["late"], {"retries": 1}, Step.RAISE),
         (["hang"], {"retries": 1}, Step.RAISE),
         (["lost"], {}, Step.REPEAT),
+        (["wrong"] * 3, {}, Step.REPEAT),
         (["memory"] * 2, {}, Step.RAISE),
         (["memory"] * 2, {"moved": True}, Step.REPEAT),
         (["broken"] * 2, {"in_worker": False}, Step.TRY_IN_A_WORKER),
@@ -161,10 +168,12 @@ def test_every_history_ends_in_a_serving_or_a_closed_state(seed):
             TRIGGERS, [0.1 if t == "closed" else 1 for t in TRIGGERS], k=20
         ):
             flags = (pick.random() < 0.5 for _ in range(5))
-            facts = Facts(*flags, pick.choice([0, 100, 1000]), pick.choice([0, 0, 3]))
+            facts = Facts(
+                *flags, pick.choice([0, 100, 1000]), pick.choice([0, 0, 3]), pick.random() < 0.2
+            )
             state, action, history = decide(state, trigger, history, facts)
-            assert action not in (LOAD, RELOAD, LEAVE) or state is LOADING
-            assert action is not LEAVE or facts.can_leave
+            assert action not in (LOAD, RELOAD, LEAVE, STEP_ASIDE) or state is LOADING
+            assert action is not LEAVE or facts.can_leave or trigger == "wrong"
 
         # However its loads fail, it stops working by itself, so nothing loops without a caller.
         resting, past = state, history

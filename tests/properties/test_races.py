@@ -13,7 +13,8 @@ import time
 import pytest
 
 import safeort
-from safeort._engine import admission, gate
+from safeort._engine import gate
+from safeort._engine.admission import loader
 from safeort._model.signature import Placement, Signature
 from safeort._runtimes import protocol
 
@@ -79,7 +80,7 @@ def race(monkeypatch, seed):
             if pinned.run(None, {}) != pinned.run(None, {}):
                 broken.append("a borrow saw two models")
 
-    monkeypatch.setattr(admission, "_pinned", lambda *_: admission.Gate(Backend()))
+    monkeypatch.setattr(loader, "_pinned", lambda *_: loader.Gate(Backend()))
     session = safeort.InferenceSession(SOURCE)
     threads = [traced(lambda: session.run(None, {})) for _ in range(3)]
     threads += [traced(borrow) for _ in range(seed % 2)]
@@ -114,5 +115,5 @@ def test_the_race_catches_a_broken_gate(monkeypatch, mutation):
     text = text.replace(old, new)
     namespace = dict(vars(gate))
     exec("from __future__ import annotations\n" + text, namespace)
-    monkeypatch.setattr(admission, "Gate", namespace["Gate"])
+    monkeypatch.setattr(loader, "Gate", namespace["Gate"])
     assert any(race(monkeypatch, seed) for seed in range(300))

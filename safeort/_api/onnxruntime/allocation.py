@@ -33,7 +33,7 @@ def _serves(model: Model, provider: str) -> bool:
 
 def _wanted(model: Model) -> set[str]:
     """The short names of every provider that the model may come to use."""
-    steps = model.admission.steps
+    steps = [each.step for each in model.admission.standings.all]
     return {short_name(name) for step in steps for name, _ in step.target.providers}
 
 

@@ -26,6 +26,7 @@ from safeort._api.onnxruntime.typed_keywords import (
 from safeort._api.options import SessionOptions
 from safeort._api.pool import WorkerPool
 from safeort._base import arguments, forks
+from safeort._devices.reports import DeviceReport
 from safeort._engine import sharing
 from safeort._engine.calls import Invoke
 from safeort._engine.events import Event, Stats
@@ -34,7 +35,7 @@ from safeort._engine.model import Model
 from safeort._engine.slot import Slot
 from safeort._model import stored
 from safeort._model.files.snapshot import ModelSource
-from safeort._model.recipe import Plan, Recipe
+from safeort._model.recipe import Plan, Recipe, Verify
 from safeort._model.values import Array
 
 KEYWORDS = ("path_or_bytes", *SESSION_KEYWORDS)
@@ -65,6 +66,12 @@ class InferenceSession(OnnxRuntimeMethods):
         name: What messages, events and reports call the session; by default, its file's stem.
         warmup: A feed that is run before the session serves, and again on each new worker or
             device. It counts as loading, so `timeout` doesn't apply.
+        verify: True compares each device's outputs with the CPU's, and leaves a device that is
+            wrong. A float sets the tolerance. A function `(got, want)`, given both lists of
+            outputs, decides for itself.
+        choose: "first" takes the first device that works. "fastest" times those that work, and a
+            later one must be a fifth faster to displace an earlier one.
+        start_on: A device of the list, which serves until a better one is ready.
         on_progress: Called with "probing", "loading" or "warming", and a device, as each begins.
         env: An Environment whose `close` also closes this session.
         on_event: Called with each Event, on whichever thread it happens.
@@ -90,6 +97,9 @@ class InferenceSession(OnnxRuntimeMethods):
         copy_model: bool = True,
         name: str | None = None,
         warmup: Mapping[str, object] | None = None,
+        verify: Verify = False,
+        choose: Literal["first", "fastest"] = "first",
+        start_on: str | None = None,
         on_progress: Callable[[str, str], object] | None = None,
         env: Environment | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -159,6 +169,13 @@ class InferenceSession(OnnxRuntimeMethods):
         slot = self._safeort_live()
         if slot.read(Lease.placement).stateful:
             slot.perform(Invoke("reset_state"), None)
+
+    def devices(self) -> list[DeviceReport]:
+        """How each device in the session's list stands with this model, and why.
+
+        It never waits, and never probes.
+        """
+        return self._safeort_live().current.model.admission.standings.reports()
 
     def stats(self) -> Stats:
         """Counts since the session was made. They can still be read after close."""

@@ -13,7 +13,7 @@ from safeort._api.options import SessionOptions
 from safeort._base import arguments, callers
 from safeort._base.control import Switch
 from safeort._engine import swap as swaps
-from safeort._engine.admission import Terms
+from safeort._engine.admission.attempt import Terms
 from safeort._engine.lease import Ending, Lease
 from safeort._engine.slot import Slot
 from safeort._engine.watch import Stamps, Watcher

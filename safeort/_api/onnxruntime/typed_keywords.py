@@ -9,6 +9,7 @@ from safeort._api.environment import Environment
 from safeort._api.onnxruntime.runnable import ModelRef
 from safeort._api.pool import WorkerPool
 from safeort._engine.events import Event
+from safeort._model.recipe import Verify
 
 Isolation = bool | Literal["auto"] | WorkerPool
 # mypy types a list that mixes names and pairs as a list of sequences.
@@ -33,6 +34,9 @@ class _Settings(OnnxRuntimeKeywords, total=False):
     idle_timeout: float | None
     copy_model: bool
     name: str | None
+    verify: Verify
+    choose: Literal["first", "fastest"]
+    start_on: str | None
     on_progress: Callable[[str, str], object] | None
 
 

@@ -33,8 +33,8 @@ class Core:
     """OpenVINO's `Core`, which touches no device until that has passed its probe.
 
     The keywords are `InferenceSession`'s: `isolated`, `workers`, `retries`, `timeout`,
-    `load_timeout`, `idle_timeout`, `copy_model`, `env`, `name`, `on_event` and `on_progress`. They
-    apply to every model that this Core compiles.
+    `load_timeout`, `idle_timeout`, `copy_model`, `verify`, `env`, `name`, `on_event` and
+    `on_progress`. They apply to every model that this Core compiles.
     """
 
     _safeort_defaults: ClassVar[dict[str, Any]] = {}  # from install()

@@ -11,8 +11,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from safeort._model.operators import BUILT_IN, Operators
-from safeort._model.signature import ELEMENT_NAMES, Dimension, Port, Signature
+from safeort._model.operators import BUILT_IN, Graph, Node, Operators
+from safeort._model.signature import ELEMENT_NAMES, Dimension, Port, Signature, element_of
 
 Span = tuple[int, int]
 
@@ -107,6 +107,45 @@ class OnnxFile:
                     self._collect(_CHILDREN[kind][number], value, found)
         if kind == "node":
             found.add((names[7], names[4]))
+
+    def graph(self) -> tuple[Graph, dict[tuple[str, str], Graph]]:
+        """The main graph, and the model's own functions by domain and name."""
+        functions = {
+            (self._text(each, 10), self._text(each, 1)): Graph(
+                dict.fromkeys(self._texts(each, 4), ""),
+                {},
+                [self._node(node) for node in self._all(each, 7)],
+                self._texts(each, 5),
+            )
+            for each in self._all(self._whole, 25)
+        }
+        return self._graph(self._last(self._whole, 7)), functions
+
+    def _graph(self, graph: Span) -> Graph:
+        inputs = [self._port(value) for value in self._all(graph, 11)]
+        return Graph(
+            {port.name: element_of(port.type) or "" for port in inputs},
+            {self._text(tensor, 8): self._constant(tensor) for tensor in self._all(graph, 5)},
+            [self._node(node) for node in self._all(graph, 1)],
+            [self._text(value, 1) for value in self._all(graph, 12)],
+        )
+
+    def _constant(self, tensor: Span) -> tuple[str, int]:
+        return ELEMENT_NAMES.get(self._number(tensor, 2) or 0, ""), self._size(tensor)
+
+    def _node(self, node: Span) -> Node:
+        graphs, makes = list[Graph](), ("", 0)
+        for attribute in self._all(node, 5):
+            graphs += map(self._graph, self._all(attribute, 6))
+            name = self._text(attribute, 1)
+            if name in ("to", "dtype"):
+                makes = ELEMENT_NAMES.get(self._number(attribute, 3) or 0, ""), 0
+            elif name == "value":
+                makes = self._constant(self._last(attribute, 5))
+            elif name.startswith("value_float"):
+                makes = "float", attribute[1] - attribute[0]
+        names = self._texts(node, 1), self._texts(node, 2)
+        return Node(self._text(node, 7), self._text(node, 4), *names, graphs, makes)
 
     def signature(self) -> Signature:
         graph = self._last(self._whole, 7)
@@ -235,6 +274,9 @@ class OnnxFile:
 
     def _text(self, span: Span, number: int) -> str:
         return self._bytes(self._last(span, number)).decode(errors="replace")
+
+    def _texts(self, span: Span, number: int) -> list[str]:
+        return [self._bytes(each).decode(errors="replace") for each in self._all(span, number)]
 
     def _name(self, span: Span, number: int) -> str:
         """A file's name, which need not be UTF-8."""

@@ -10,7 +10,8 @@ import contextlib
 import os
 import stat
 import time
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 from safeort._base import sync
 from safeort._base.raw_errors import also
@@ -31,6 +32,8 @@ class OpenVinoModel(Protocol):
 
 
 ModelSource = str | bytes | bytearray | memoryview | os.PathLike[str] | OpenVinoModel
+
+T = TypeVar("T")
 
 _NOTHING = Blob()
 _PROTOBUF_LIMIT = 2**31 - 1
@@ -101,14 +104,17 @@ class Snapshot(NamedTuple):
         return OnnxFile(self.model.view()).inlined(parts.get)
 
     def operators(self) -> Operators | None:
+        return self.read(OnnxFile.operators)
+
+    def read(self, part: Callable[[OnnxFile], T]) -> T | None:
         """None unless it is an ONNX model that can be read."""
         if self.format != "onnx" or self.problem is not None:
             return None
         with contextlib.suppress(OSError, MalformedError, RecursionError):
             if self.copied or self.origin is None:
-                return OnnxFile(self.model.view()).operators()
+                return part(OnnxFile(self.model.view()))
             with open(self.origin, "rb") as file:
-                found = OnnxFile(Unread(file)).operators()
+                found = part(OnnxFile(Unread(file)))
             return None if self.changed() else found
         return None
 

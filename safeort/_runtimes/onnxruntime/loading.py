@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -86,7 +88,7 @@ def _load(
         del session
         message = f"onnxruntime could not start {wanted[0]}, and fell back to {got[0]}"
         raise DeviceUnavailableError(message)
-    busy = _providers_with_nodes(session) if accelerated else set()
+    busy = _assignment(session) if accelerated else {}
     serving = next((name for name in got if name in busy), got[0])
     if target.choosy and serving != got[0]:
         del session
@@ -98,6 +100,9 @@ def _load(
     as_asked = target.providers and serving == got[0] and target.name != "dml"
     device = target.name if as_asked else device_name(serving, options)
     backend = OnnxRuntimeBackend(session, device, keep)
+    if busy:
+        left = dict(busy.get(CPU_PROVIDER, Counter()).most_common())
+        backend.placement = backend.placement._replace(cpu_operators=left)
     if target.fake:
         device = "dml:0" if target.name == "dml" else target.name
         listed = dict((*target.providers, (CPU_PROVIDER, {})))
@@ -107,9 +112,12 @@ def _load(
     return backend
 
 
-def _providers_with_nodes(session: Any) -> set[str]:
-    """Empty if that wasn't recorded: the caller's raw options can't be given the entry for it."""
-    try:
-        return {subgraph.ep_name for subgraph in session.get_provider_graph_assignment_info()}
-    except Exception:
-        return set()
+def _assignment(session: Any) -> dict[str, Counter[str]]:
+    """The operators that each provider took. It is empty if that wasn't recorded: the caller's raw
+    options can't be given the entry for it."""
+    found: dict[str, Counter[str]] = {}
+    with contextlib.suppress(Exception):
+        for subgraph in session.get_provider_graph_assignment_info():
+            taken = found.setdefault(subgraph.ep_name, Counter())
+            taken.update(node.op_type for node in subgraph.get_nodes())
+    return found

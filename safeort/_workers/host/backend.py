@@ -152,6 +152,9 @@ class IsolatedBackend(Backend):
     def ready(self) -> bool:
         return bool(self._ready)
 
+    def holds_values(self) -> bool:
+        return not self._pool.shared and any(w.ledger.holds_device_values() for w in self._ready)
+
     def complete(self) -> bool:
         if self._stateful:  # it lives in one worker
             return self.ready()
@@ -331,7 +334,7 @@ def _for_worker(plan: Plan, workers: int) -> Plan:
     if not options.values.get("intra_op_num_threads") and (workers > 1 or native.confined()):
         threads = {"intra_op_num_threads": max(1, cores // workers)}
         options = options._replace(values=options.values | threads)
-    return plan.bare()._replace(options=options, warmup=None)
+    return plan.bare()._replace(options=options, warmup=None, verify=False)
 
 
 def _with_advice(error: ModelLoadError) -> ModelLoadError:

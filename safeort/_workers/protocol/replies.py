@@ -212,13 +212,13 @@ def read_loaded(results: list[Any]) -> Loaded:
     match parts:
         case [
             [list(inputs), list(outputs), list(overridable), dict(metadata)],
-            [str(device), dict(providers), bool(stateful), bool(concurrent)],
+            [str(device), dict(providers), bool(stateful), bool(concurrent), dict() | None as left],
             dict(versions),
             bool(guessing),
         ] if metadata.keys() <= vars(ModelMetadata()).keys() and all(
             isinstance(options, dict) for options in providers.values()
         ):
             first, second, third = (tuple(map(port, p)) for p in (inputs, outputs, overridable))
-            placement = Placement(device, providers, stateful, concurrent)
+            placement = Placement(device, providers, stateful, concurrent, left)
             return Loaded(Signature(first, second, third, metadata), placement, versions, guessing)
     raise GarbageError("a malformed signature")

@@ -16,7 +16,7 @@ from safeort._base import sync, vendors
 from safeort._base.budget import Budget
 from safeort._base.control import Control
 from safeort._devices import health, names
-from safeort._engine.admission import Admission
+from safeort._engine.admission.loader import Loader
 from safeort._engine.calls import Run
 from safeort._model import values
 from safeort._model.recipe import Target
@@ -41,8 +41,8 @@ class _Verdict:
 class Trials:
     """One model's."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
         self._verdicts: dict[tuple[str, str], _Verdict] = {}
         self._budget = Budget(8, 5.0)
         self._lock = sync.Lock()
@@ -52,7 +52,7 @@ class Trials:
     ) -> bool:
         """If the caller's time runs out first this raises, and the trial goes on for the next."""
         key = target.name, _gist(error)
-        if health.of(target, self._admission.plan).is_blamed(key[1]):
+        if health.of(target, self._loader.plan).is_blamed(key[1]):
             return True
         with self._lock:
             verdict = self._verdicts.get(key)
@@ -96,16 +96,16 @@ class Trials:
                 if anew == on_cpu == "unloadable":  # as when an operator is written in Python
                     verdict.device = in_worker or not self._answers_here(target)
             if verdict.device and sure:
-                health.of(target, self._admission.plan).blame(gist)
+                health.of(target, self._loader.plan).blame(gist)
         finally:
             verdict.term = min(max(2 * verdict.term, _SURE if sure else _UNSURE), _LONGEST)
             verdict.until = sync.deadline_in(verdict.term)
             verdict.reached.set()
 
     def _try(self, target: Target, call: Run, gist: str) -> Outcome:
-        control = self._admission.control(self._admission.plan.load_timeout)
+        control = self._loader.control(self._loader.plan.load_timeout)
         try:
-            gate = self._admission.load_for_trial(target, control)
+            gate = self._loader.load_for_trial(target, control)
         except SafeOrtError:
             return "unloadable"
         try:
@@ -123,7 +123,7 @@ class Trials:
         from safeort._devices import known_answer
 
         try:
-            backend = _runtimes.load(known_answer.recipe({}), target, self._admission.control(None))
+            backend = _runtimes.load(known_answer.recipe({}), target, self._loader.control(None))
             try:
                 return not known_answer.mistake(backend.run(None, known_answer.FEED, None))
             finally:

@@ -1,15 +1,10 @@
-"""The one road by which a model comes to serve on a device: probe, load and warm.
-
-The constructor, a swap, a restart, a fall back and a forked child all take it. Each step can be
-cancelled, and runs under `load_timeout`.
-"""
+"""Loading and warming one model on one device, in this process or in workers."""
 
 from __future__ import annotations
 
 import functools
 import os
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,17 +12,17 @@ from safeort import _runtimes
 from safeort._base import forks, sync
 from safeort._base.control import Control, Switch
 from safeort._devices import crash_memory, fingerprint, health
-from safeort._devices.order import Skip, Step, bypassed, no_device, steps_for
-from safeort._devices.vetting import Vetting, for_a_trial
+from safeort._devices.vetting import for_a_trial
 from safeort._engine import policy
 from safeort._engine.events import tell
 from safeort._engine.gate import SHUT, Gate
+from safeort._model import operators
 from safeort._model.files.snapshot import Snapshot
-from safeort._model.recipe import Recipe, Target
+from safeort._model.recipe import Plan, Recipe, Target
 from safeort._model.settings import Environment
 from safeort._runtimes.protocol import WARMING, Backend
 from safeort._runtimes.serialized import Device
-from safeort.errors import ClosedError, SafeOrtError
+from safeort.errors import SafeOrtError
 
 if TYPE_CHECKING:
     from safeort._workers.host.backend import Hooks
@@ -42,32 +37,31 @@ class Origin:
         self.launch = launch
 
 
-class Terms(NamedTuple):
-    """What the caller of a model's first load asks of it."""
-
-    cancel: Sequence[Switch] = ()
-    afresh: bool = False  # whatever is remembered against a device, try it
-    refused: Sequence[Skip] = ()  # devices that this very model has just failed on
-    swapping: bool = False
-
-
 class Observer(NamedTuple):
-    """Told when one of a gate's workers has gone, and when one has been replaced."""
+    """How a gate's backend reaches its model. A worker's own threads can reach these, so they are
+    weak: they must not keep a session that has been dropped."""
 
-    lost: Callable[[Gate, SafeOrtError | None], object]
-    restored: Callable[[], object]
+    lost: Callable[[Gate, SafeOrtError | None], object]  # one of its workers has gone
+    restored: Callable[[], object]  # one has been replaced
+    wrong: Callable[[Gate, SafeOrtError], object]  # `verify` has refused a result
+    review: Callable[[], object]  # another device may now be worth trying
 
 
-class Admitted(NamedTuple):
+class Loaded(NamedTuple):
     gate: Gate
+    backend: Backend  # the gate's, for what needs no pin
     target: Target
     in_worker: bool
-    moved: bool = False  # to another of its devices
-    skips: Sequence[Skip] = ()  # those that its owner should hear of
+    warmed: list[object] | None = None  # the results of the warm-up
 
 
-class Admission:
-    """One model's recipe, the devices that it may use, and how far down that list it has come."""
+class _FirstWarmUp(NamedTuple):
+    limit: float | None
+    results: list[object]
+
+
+class Loader:
+    """One model's recipe, and every copy of it that has been loaded."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.plan = recipe.plan._replace(origin=recipe.plan.origin or Origin())
@@ -77,11 +71,11 @@ class Admission:
         self.closing = Switch("closed")
         self.faults: list[str] = []  # for safeort.testing: what the next runs' workers must do
         self.gates: list[Gate] = []  # all that it has opened, and that may not have been freed
-        self.steps = steps_for(recipe)
-        self._position = 0
-        self._left: Skip | None = None  # the device that the model is moving away from
-        self._left_for_crashes = False
+        self._lock = sync.Lock()  # for adding to `gates`
         self._longest: dict[str, float] = {}  # load so far, on each accelerator
+
+    def after_fork(self, survivor: Gate) -> None:
+        self.gates, self._lock = [survivor], sync.Lock()
 
     def recipe(self) -> Recipe:
         snapshot = self.snapshot
@@ -100,82 +94,54 @@ class Admission:
         if self.plan.on_progress is not None:
             tell("on_progress", self.plan.on_progress, stage, device)
 
-    # Going down the list.
+    @functools.cached_property
+    def digest(self) -> str:
+        return self.recipe().snapshot.digest()
 
-    def can_leave(self) -> bool:
-        return self.plan.enable_fallback and self._position < len(self.steps) - 1
+    @functools.cached_property
+    def pure(self) -> bool:
+        """Whether a run is known to change nothing, so that extra runs can't show."""
+        return operators.is_pure(self.recipe().snapshot.operators())
 
-    def leave(self, target: Target, error: SafeOrtError, *, crashes: bool) -> None:
-        """The next `open` tries the later devices first. Repeated `crashes` are remembered."""
-        step = self.steps[self._position]
-        step = step._replace(target=step.target._replace(fake=target.fake), quiet=False)
-        self._left, self._left_for_crashes = Skip(step, error), crashes
-
-    def open(self, observer: Observer, terms: Terms, *, isolated: bool) -> Admitted:
-        """Admit the model to the first device that works."""
-        recipe, left = self.recipe(), self._left
-        order = list(range(self._position, len(self.steps)))
-        skips, crashes = list[Skip](), list[Skip]()
-        if left is not None:
-            order = order[1:] + order[:1]  # a shaky device is still better than none
-            skips, crashes = [left], [left] * self._left_for_crashes
-        switches = [self.closing, *terms.cancel]
-        vetting = Vetting(
-            recipe, switches, functools.partial(self.progress, "probing"), terms.afresh
-        )
-        for position in order:
-            step, target = self.steps[position], None
-            if refusals := [skip for skip in terms.refused if skip.step.target == step.target]:
-                skips += refusals
-                continue
-            try:
-                target = vetting.vet(step, skips)
-                admitted = self._admit(recipe, target, observer, terms, isolated=isolated)
-            except SafeOrtError as error:
-                if any(switch.on for switch in switches) or isinstance(error, ClosedError):
-                    raise
-                skips.append(Skip(step, error))
-                if target is not None and error._fault == "crash":
-                    crashes.append(Skip(Step(target, step.label), error))
-                continue
-            moved, self._position, self._left = position != self._position, position, None
-            for crash in crashes if moved else ():
-                crash_memory.remember(recipe, crash.step.target, crash.reason)
-            if terms.afresh:
-                crash_memory.forgive(recipe, target)
-            skips = [skip for skip in skips if skip.notable and (moved or left is None)]
-            if not recipe.plan.reloading:
-                skips += bypassed(target, admitted.gate.open.placement.device)
-            self.plan = self.plan._replace(reloading=True)
-            return admitted._replace(moved=moved, skips=skips)
-        raise no_device(skips)
-
-    # Loading on one device.
-
-    def _admit(
-        self, recipe: Recipe, target: Target, observer: Observer, terms: Terms, *, isolated: bool
-    ) -> Admitted:
-        in_worker, opened = isolated or _needs_worker(recipe, target), list[Gate]()
-        # The limit is for this load alone, and not for those of replacement workers.
-        limits = [self.warm_up_limit()] if terms.swapping else []
-        warm = functools.partial(self._warm, target, limits)
+    def load(
+        self,
+        target: Target,
+        observer: Observer,
+        cancel: Sequence[Switch],
+        *,
+        isolated: bool = False,
+        trial: bool = False,
+        warm_up_limit: float | None = None,
+    ) -> Loaded:
+        """A `trial` is loaded in a worker that it shares with no other model."""
+        recipe, opened = self.recipe(), list[Gate]()
+        if trial and not self.is_private:
+            recipe = self._for_trial(recipe)
+        in_worker = isolated or trial or _needs_worker(recipe, target)
+        # These are for this load alone, and not for those of replacement workers.
+        first = [_FirstWarmUp(warm_up_limit, [])]
+        warm = functools.partial(self._warm, target, first)
         if in_worker:
             hooks = self._hooks(target, warm, observer, opened)
             load = functools.partial(_load_in_workers, recipe, target, hooks)
         else:
             load = functools.partial(self._load_here, recipe, target, warm)
-        began, control = (
-            time.perf_counter(),
-            self.control(self._limit(target, in_worker), terms.cancel),
-        )
+        began, control = time.perf_counter(), self.control(self._limit(target, in_worker), cancel)
         try:
             opened.append(self._keep(_pinned(load, control)))
         finally:
-            limits.clear()
+            results = first.pop().results
             if opened or target.name in self._longest:
                 self._note(target, time.perf_counter() - began)
         health.of(target, self.plan).users.add(opened[0])
-        return Admitted(opened[0], target, in_worker)
+        backend = opened[0].backend
+        self.control(None).check()  # nothing but a close can have freed it
+        return Loaded(opened[0], backend, target, in_worker, results or None)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the model has workers of its own, so that a trial is like any other load."""
+        return self.plan.isolated and self.plan.shared is None
 
     def _load_here(
         self,
@@ -200,14 +166,15 @@ class Admission:
         return Gate(backend, marker.leave)
 
     def _warm(
-        self, target: Target, limits: list[float | None], backend: Backend, control: Control
+        self, target: Target, first: list[_FirstWarmUp], backend: Backend, control: Control
     ) -> bool:
         if (feed := self.plan.warmup) is None:
             return False
         self.progress("warming", target.name)
-        part = control.branch(*limits[:1])
+        limit, results = next(iter(first[:]), (None, []))
+        part = control.branch(limit)
         part.worker, part.options = control.worker, WARMING
-        backend.run(None, feed, part)
+        results[:] = backend.run(None, feed, part)
         if backend.placement.stateful:
             backend.call("reset_state", (), control)
         health.of(target, self.plan).worked()
@@ -222,18 +189,16 @@ class Admission:
     ) -> Hooks:
         from safeort._workers.host.backend import Hooks
 
-        # A worker's own threads can reach the last three, and must not keep a dropped session.
-        describe = weakref.WeakMethod(self._describe)
-        lost, restored = weakref.WeakMethod(observer.lost), weakref.WeakMethod(observer.restored)
+        describe = sync.weakly(self._describe)
         return Hooks(
             self.name,
             loading=lambda: self.progress("loading", target.name),
             warm=warm,
             control=lambda: self.control(self._limit(target, True)),
             faults=self.faults,
-            context=lambda: ((method := describe()) and method(target)) or {},
-            lost=lambda error: opened and (method := lost()) and method(opened[0], error),
-            restored=lambda: opened and (method := restored()) and method(),
+            context=lambda: describe(target) or {},
+            lost=lambda error: opened and observer.lost(opened[0], error),
+            restored=lambda: opened and observer.restored(),
         )
 
     def refill(self, backend: Backend, target: Target) -> None:
@@ -245,18 +210,22 @@ class Admission:
             if control.reason == "deadline":  # perhaps it only needs longer, so double the limit
                 self._note(target, (control.timeout or 0) / 5)
 
-    def load_for_trial(self, target: Target, control: Control) -> Gate:
-        """A second copy, in a worker of its own, which tells nobody and writes no file."""
+    def load_for_trial(self, target: Target, control: Control, plan: Plan | None = None) -> Gate:
+        """A second copy, which is not warmed and tells nobody."""
         from safeort._workers.host.backend import Hooks
 
-        snapshot, plan = self.recipe()
-        plan = plan._replace(shared=None, workers=1, auto=False, reloading=True)
-        recipe = Recipe(snapshot, plan._replace(options=for_a_trial(plan.options)))
+        recipe = self._for_trial(Recipe(self.recipe().snapshot, plan or self.plan))
         load = functools.partial(_load_in_workers, recipe, target, Hooks(self.name))
         return self._keep(_pinned(load, control))
 
+    def _for_trial(self, recipe: Recipe) -> Recipe:
+        """In one worker of its own, and writing no file."""
+        plan = recipe.plan._replace(shared=None, workers=1, auto=False, reloading=True)
+        return recipe._replace(plan=plan._replace(options=for_a_trial(plan.options)))
+
     def _keep(self, gate: Gate) -> Gate:
-        self.gates = [each for each in self.gates if not each.freed.done] + [gate]
+        with self._lock:
+            self.gates = [each for each in self.gates if not each.freed.done] + [gate]
         if self.closing.on:  # after the closer had looked at the list
             gate.retire(True)
             self.control(None).check()
