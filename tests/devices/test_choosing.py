@@ -179,7 +179,8 @@ def test_a_forked_child_chooses_and_verifies_for_itself():
     script("""
         from safeort import testing
         with testing.fake_device("cuda"):
-            session = safeort.InferenceSession(add(1), device=["cuda", "cpu"], start_on="cpu", verify=True)
+            settings = {"device": ["cuda", "cpu"], "start_on": "cpu", "verify": True}
+            session = safeort.InferenceSession(add(1), **settings)
             session.run(None, FEED)
             if not (pid := os.fork()):
                 until(lambda: session.run(None, FEED)[0][0] == 1 and session.device == "cuda:0")

@@ -49,7 +49,8 @@ ON_OPENVINO = {
         {"x": np.array([17, 29000, 4111])},
     ),
     "antialiasing is ignored": (
-        _model("""g (float[1, 1, 24, 24] x) => (float[1, 1, 6, 6] y) <int64[4] size = {1, 1, 6, 6}> {
+        _model("""g (float[1, 1, 24, 24] x) => (float[1, 1, 6, 6] y)
+            <int64[4] size = {1, 1, 6, 6}> {
             y = Resize <mode = "linear", antialias = 1> (x, , , size)}"""),
         {"x": noise(1, 1, 24, 24)},
     ),
