@@ -1,8 +1,10 @@
 """The cases for hazards.py that need the WebGPU stack, whose driver fails on demand."""
 
+import itertools
 import os
 import signal
 import sys
+import time
 import warnings
 
 import numpy as np
@@ -10,23 +12,23 @@ from hazard_cases import case, in_threads
 
 import safeort
 
-from support import gpu
+from support import gpu, wrong_models
 from support import models as m
 
 LARGE = {"x": np.ones(10_000_000, "f")}  # more than the provider has allocated already
 
 
-def on_gpu(api, k=1):
+def on_gpu(api, k=1, model=None, **keywords):
     """A session that prefers the GPU and may use the CPU."""
     if not api.raw:
         with warnings.catch_warnings(action="ignore"):  # or a missing GPU would pass for no harm
-            session = api.session(m.add(k), device=["webgpu", "cpu"])
+            session = api.session(model or m.add(k), device=["webgpu", "cpu"], **keywords)
     else:
         options = api.ort.SessionOptions()
         devices = [d for d in api.ort.get_ep_devices() if d.ep_name == "WebGpuExecutionProvider"]
         options.add_provider_for_devices(devices[:1], {})
-        session = api.session(m.add(k), options=options)
-    assert session.get_providers()[0] == "WebGpuExecutionProvider"
+        session = api.session(model or m.add(k), options=options)
+    assert "start_on" in keywords or session.get_providers()[0] == "WebGpuExecutionProvider"
     return session
 
 
@@ -138,3 +140,68 @@ def fork_after_a_load(api):
     if status := os.waitpid(child, 0)[1]:
         return "the child hangs" if status == signal.SIGALRM else "the child dies"
     return sys.exit(0) if right(session) else "wrong result"  # the child has printed the outcome
+
+
+def checking(api, model, **keywords):
+    """As `on_gpu`, for any model, with the keywords that ask safeort for more."""
+    register(api)
+    return on_gpu(api, model=model, **keywords)
+
+
+@case(32, gpu=True)
+def model_is_computed_wrongly(api):
+    """GPU: run a float16 model that overflows there (`verify=True`)"""
+    model, feed = next(iter(wrong_models.ON_WEBGPU.values()))
+    with warnings.catch_warnings(action="ignore"):
+        (y,) = checking(api, model, verify=True).run(None, feed)
+    return bool(y.any(axis=1).all()) or "wrong result"
+
+
+@case(33, gpu=True)
+def wrong_on_large_inputs(api):
+    """GPU: send a request that is too large for the driver (`verify=True`)"""
+    session = checking(api, m.add(1), verify=True)
+    gpu.fail("large")
+    with warnings.catch_warnings(action="ignore"):
+        return (right(session) and right(session, LARGE)) or "wrong result"
+
+
+@case(34, gpu=True)
+def goes_blank(api):
+    """GPU: go on for 10 s after the driver has gone blank (`verify=True`)"""
+    session = checking(api, m.add(1), verify=True)
+    session.run(None, m.FEED)
+    gpu.fail("wrong")
+    return recovers(lambda n: right(session, {"x": m.X * n})) or "wrong results from then on"
+
+
+@case(35, gpu=True)
+def slower_than_the_cpu(api):
+    """GPU: go on for 10 s on a GPU that is slower than the CPU (`choose="fastest"`)"""
+    gpu.fail("slow")
+    session = checking(api, m.add(1), choose="fastest")
+    return recovers(lambda _: seconds(session.run, None, m.FEED) < 0.02) or "stays slow"
+
+
+@case(36, gpu=True)
+def shaders_compile(api):
+    """GPU: ask for a first answer while shaders compile (`start_on="cpu"`)"""
+    started(api)
+    gpu.fail("compile")
+    took = seconds(lambda: on_gpu(api, model=m.shaders(8), start_on="cpu").run(None, m.FEED))
+    gpu.mend()
+    return took < 4 or f"waits {took:.0f} s"
+
+
+def seconds(call, *arguments):
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
+
+
+def recovers(fine):
+    end = time.perf_counter() + 10
+    with warnings.catch_warnings(action="ignore"):
+        for number in itertools.count(2):
+            if fine(number) or time.perf_counter() > end:
+                return fine(number + 1)

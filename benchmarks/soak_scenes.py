@@ -38,6 +38,7 @@ class Scene:
     steady_threads = True  # whether the host must end with no more threads than it began with
     spare_descriptors = 0
     kinds = 1  # of fault
+    sizes = (*[4] * 30, 3000, 40_000)  # of requests
     interrupts = 0.1  # the chance of a Ctrl-C after each swap or fault
 
     def __init__(self, options):
@@ -60,7 +61,8 @@ class Scene:
     def request(self, rng, caller):
         number = rng.randrange(len(self.sessions))
         session = self.sessions[number]
-        x = np.full(rng.choice([4] * 30 + [3000, 40_000]), rng.randrange(1000), np.float32)
+        x = np.full(rng.choice(self.sizes), rng.randrange(1000), np.float32)
+        x[-1] += 1  # `verify` is lenient with a constant input
         oldest = session.generation
         try:
             y, z = session.run(None, {"x": x}, timeout=self.timeout(session))
@@ -286,4 +288,62 @@ class Gpu(SharedPool):
             self.pool.restart()
 
 
-SCENES = {"session": OneSession, "pool": Pool, "gpu": Gpu}
+class Choice(Scene):
+    """A verified session that starts on the CPU, on a GPU that goes wrong, slow or missing."""
+
+    RIVAL = 0.008  # seconds that the second device takes, which is slower than the healthy GPU
+    steady_threads = False  # the reference comes and goes
+    spare_descriptors = 12
+    sizes = (*[4] * 30, 3000)
+    FAULTS = ("wrong", "slow", "lost", "large")
+    kinds = len(FAULTS)
+
+    def __init__(self, options):
+        super().__init__(options)
+        os.environ["SAFEORT_CACHE_DIR"] = str(harness.folder() / "choices")
+        os.environ["GPU_FAULT_FILE"] = str(harness.folder() / "fault")
+        warnings.simplefilter("ignore", safeort.FallbackWarning)
+        harness.CLEANUP.enter_context(safeort.testing.fake_device("cuda", delay=self.RIVAL))
+        self.settings = {"device": ["webgpu", "cuda"], "start_on": "cuda", "choose": "fastest"}
+        self.add(isolated=True, verify=True, **self.settings)
+        self.faults, self.blank = itertools.cycle(self.FAULTS), False
+
+    obstacle = staticmethod(Gpu.obstacle)
+
+    def excuses(self, session, error):
+        return False
+
+    def request(self, rng, caller):
+        blank = self.blank
+        try:
+            super().request(rng, caller)
+        except AssertionError:
+            if not (blank or self.blank):
+                raise
+            self.counts["wrong before a spot check"] += 1
+            self.finished[caller] += 1
+
+    def wait_for(self, device):
+        until(lambda: self.sessions[0].device == device or self.stop, STALL)
+
+    def fault(self):
+        how, session = next(self.faults), self.sessions[0]
+        self.renew()
+        self.wait_for("webgpu")
+        self.blank = how == "wrong"
+        gpu.fail(how)
+        if how == "large":  # which the callers' own requests are not
+            y, z = session.run(None, {"x": np.ones(2_000_000, np.float32)})
+            assert y.min() + z.min() == y.max() + z.max() == 2, "The large result is wrong"
+        self.wait_for("cuda:0")
+        gpu.mend()
+        self.wait_for_callers()
+        self.blank = False
+        self.counts[how] += 1
+        return True
+
+    def renew(self):
+        self.swap(**self.settings)
+
+
+SCENES = {"session": OneSession, "pool": Pool, "gpu": Gpu, "choice": Choice}

@@ -11,7 +11,7 @@ _cache = tempfile.TemporaryDirectory(prefix="safeort-tests-")
 os.environ["SAFEORT_CACHE_DIR"] = _cache.name
 
 import safeort  # noqa: E402
-from safeort._devices import crash_memory  # noqa: E402
+from safeort._devices import crash_memory, findings  # noqa: E402
 
 from support.gpu import gpu  # noqa: E402, F401
 
@@ -40,9 +40,10 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
-def _no_crash_is_held_against_the_next_test():
+def _nothing_is_held_against_the_next_test():
     yield
     crash_memory.clear()
+    findings.clear()
 
 
 @pytest.fixture(params=DEVICES)

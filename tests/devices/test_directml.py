@@ -12,6 +12,7 @@ import safeort
 from safeort import FallbackWarning
 from safeort.testing import broken_device
 
+from support import until
 from support.models import model
 
 pytestmark = pytest.mark.skipif(
@@ -83,3 +84,29 @@ def test_closing_during_arun_ends_cleanly(make, isolated):
     for outcome in asyncio.run(main()):
         if not isinstance(outcome, safeort.ClosedError):
             check(outcome)
+
+
+@pytest.mark.timeout(400)
+def test_a_verified_gpu_takes_over_and_is_left_when_it_goes_wrong(make, isolated, fault):
+    settings = {"start_on": "cpu", "verify": True, "warmup": FEED, "isolated": isolated}
+    session, random = make(NETWORK, device=["dml", "cpu"], **settings), np.random.default_rng(1)
+
+    def serves_on(device):
+        session.run(None, {"x": random.normal(size=(8, 8)).astype(np.float32)})
+        return session.device == device
+
+    until(lambda: serves_on("dml:0"), 200)
+    assert session.devices()[0].difference < 1e-4
+    fault.write_text("wrong")
+    with pytest.warns(FallbackWarning, match="output 'y'"):
+        until(lambda: serves_on("cpu"), 150)
+        until(lambda: session._safeort_resource.reporter.warned)
+    check(session.run(None, FEED))
+
+
+@pytest.mark.timeout(400)
+def test_a_slow_gpu_loses_to_the_cpu(make, isolated, fault):
+    fault.write_text("slow")
+    session = make(NETWORK, device=["dml", "cpu"], isolated=isolated, choose="fastest", warmup=FEED)
+    assert [report.status for report in session.devices()] == ["slow", "usable"]
+    check(session.run(None, FEED))

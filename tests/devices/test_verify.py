@@ -88,12 +88,12 @@ def test_openvinos_requests_are_checked(tmp_path):
         from safeort.openvino import Core
 
         core = Core(verify=True)
-        with core.compile_model(core.read_model(tmp_path / "m.onnx"), "AUTO:GPU,CPU") as compiled:
-            with pytest.warns(FallbackWarning, match="openvino:GPU"):
-                assert compiled.create_infer_request().infer([X])[0].tolist() == (X + 1).tolist()
-        with core.compile_model(tmp_path / "m.onnx", "GPU") as compiled:
-            with pytest.raises(DeviceUnavailableError, match="output 'y'"):
-                compiled([X])
+        auto = core.compile_model(core.read_model(tmp_path / "m.onnx"), "AUTO:GPU,CPU")
+        with auto, pytest.warns(FallbackWarning, match="openvino:GPU"):
+            assert auto.create_infer_request().infer([X])[0].tolist() == (X + 1).tolist()
+        alone = core.compile_model(tmp_path / "m.onnx", "GPU")
+        with alone, pytest.raises(DeviceUnavailableError, match="output 'y'"):
+            alone([X])
 
 
 def test_a_tolerance_or_a_function_decides(liar, make):
@@ -177,9 +177,9 @@ def test_a_random_output_is_declared_and_the_others_are_checked(make):
         session.run(None, {"x": noise(50)})
     assert len(caught) == 1 and statuses(session) == ["usable", "untried"]
     assert "is random" in session.devices()[0].reason
-    with testing.fake_device("cuda", wrong=True), pytest.warns(UserWarning):
-        with pytest.warns(FallbackWarning, match="output 'y'"):
-            assert make(source, device=FAKE, verify=True, warmup=FEED).device == "cpu"
+    with testing.fake_device("cuda", wrong=True), pytest.warns(UserWarning) as caught:
+        assert make(source, device=FAKE, verify=True, warmup=FEED).device == "cpu"
+    assert "output 'y'" in str(caught.pop(FallbackWarning).message)
 
 
 def test_a_stateful_model_is_checked_only_from_a_fresh_state(make, tmp_path, eager):
