@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
+import re
 import sys
 from typing import Any
 
@@ -70,12 +72,24 @@ def onnxruntime_wrappers() -> Any:
 
 
 def openvino() -> Any:
-    """The openvino module. Raises ImportError if it is absent or broken."""
+    """The openvino module. Raises ImportError if it is absent, broken or too old."""
     if "openvino" not in sys.modules:
         os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     import openvino as module
 
+    _check_openvino(module.__version__)
     return module
+
+
+@functools.cache
+def _check_openvino(version: str) -> None:
+    """On ARM Linux we let pip install an older one, or safeort couldn't be installed at all."""
+    if tuple(map(int, re.findall("[0-9]+", version)[:2])) < (2025, 4):
+        raise ImportError(
+            f"OpenVINO {version.partition('-')[0]} is too old: safeort needs 2025.4 or later. Run "
+            "`pip install -U openvino`. On ARM Linux that needs glibc 2.35; with an older one, "
+            "use onnxruntime, from safeort's `ort` extra."
+        )
 
 
 def is_raw(value: object, class_name: str) -> bool:

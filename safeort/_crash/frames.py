@@ -19,6 +19,7 @@ class Evidence(NamedTuple):
     module: str = ""
     native_stack: tuple[str, ...] = ()
     minidump: str | None = None
+    obstacle: str = ""  # why the worker has no fault handlers, if it has none
 
 
 class Frame(NamedTuple):
@@ -37,6 +38,10 @@ def summarise(frames: Sequence[Frame]) -> Evidence:
     callers = [name for name in modules if not re.match(_SYSTEM_LIBRARIES, name, re.IGNORECASE)]
     module = _tidy((callers or modules or [""])[0])
     return Evidence(module, tuple(map(str, frames[:MAX_FRAMES])))
+
+
+def without_handlers(obstacle: bytes) -> Evidence:
+    return Evidence(obstacle=_tidy(obstacle.decode(errors="replace")))
 
 
 def _tidy(text: str) -> str:

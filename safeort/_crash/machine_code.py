@@ -11,11 +11,20 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import re
 import struct
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from safeort._system import native
+
+_CS_OPS_STATUS, _CS_OPS_ENTITLEMENTS_BLOB = 0, 7
+_HARDENED = 0x10000  # CS_RUNTIME
+_ENTITLEMENTS = (  # either lets a hardened application run code that is not signed
+    "com.apple.security.cs.allow-unsigned-executable-memory",
+    "com.apple.security.cs.disable-executable-page-protection",
+)
 
 
 class Argument(NamedTuple):
@@ -124,6 +133,28 @@ def architecture() -> str:
     return {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64", "arm64": "arm64"}.get(name, "")
 
 
+def _refuse_if_forbidden() -> None:
+    """Raises OSError, whose text goes into crash reports."""
+    if os.environ.get("SAFEORT_NATIVE_STACKS") == "0":
+        raise OSError("SAFEORT_NATIVE_STACKS=0 has turned the fault handlers off")
+    if not architecture():
+        raise OSError("there are no fault handlers for this processor")
+    if (csops := native.libc_function("csops")) and _kills_unsigned_code(csops):
+        raise OSError(f"the application lacks the entitlement {_ENTITLEMENTS[0]}")
+
+
+def _kills_unsigned_code(csops: Callable[..., int]) -> bool:
+    """macOS's hardened runtime, which notarizing requires, lets memory be made executable and then
+    kills the process that enters it. `csops` tells a process about its own signature."""
+    flags, blob = ctypes.c_uint32(_HARDENED), ctypes.create_string_buffer(1 << 16)
+    csops(os.getpid(), _CS_OPS_STATUS, ctypes.byref(flags), ctypes.c_size_t(4))
+    if not flags.value & _HARDENED:
+        return False
+    csops(os.getpid(), _CS_OPS_ENTITLEMENTS_BLOB, blob, ctypes.c_size_t(len(blob)))
+    granted = re.findall(rb"<key>([^<]*)</key>\s*<true\s*/>", blob.raw)
+    return not any(name.encode() in granted for name in _ENTITLEMENTS)
+
+
 def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
@@ -134,8 +165,7 @@ class Routines:
     _SIZE = 1 << 15
 
     def __init__(self) -> None:
-        if not architecture():
-            raise OSError("There are no fault handlers for this processor")
+        _refuse_if_forbidden()
         self._cpu = _X64() if architecture() == "x64" else _Arm64()
         if sys.platform == "win32":
             allocate = ctypes.WinDLL("kernel32").VirtualAlloc
@@ -191,10 +221,13 @@ class Routines:
         ctypes.memmove(self._start, bytes(self._code), len(self._code))
         start, size = ctypes.c_void_p(self._start), ctypes.c_size_t(self._SIZE)
         if sys.platform == "win32":
-            before = ctypes.byref(ctypes.c_ulong())
-            sealed = ctypes.WinDLL("kernel32").VirtualProtect(start, size, 0x20, before)
+            kernel32, before = ctypes.WinDLL("kernel32"), ctypes.byref(ctypes.c_ulong())
+            sealed = kernel32.VirtualProtect(start, size, 0x20, before)
+            kernel32.FlushInstructionCache(ctypes.c_void_p(-1), start, size)  # ARM64 needs it
         else:
             access = mmap.PROT_READ | mmap.PROT_EXEC
             sealed = native.libc_function("mprotect")(start, size, access) == 0
+            if flush := native.libc_function("sys_icache_invalidate"):  # Linux does so itself
+                flush(start, size)
         if not sealed:
-            raise OSError("This process may not make memory executable")
+            raise OSError("the system forbids executable memory")

@@ -13,9 +13,9 @@ import signal
 
 from safeort._base import sync
 from safeort._base.unpatched import time
-from safeort._crash.frames import MAX_FRAMES, Evidence, Frame, summarise
+from safeort._crash.frames import MAX_FRAMES, Evidence, Frame, summarise, without_handlers
 from safeort._crash.machine_code import architecture
-from safeort._crash.posix_handlers import CALLER, CRASH, END, RELAY, STUCK, WHERE
+from safeort._crash.posix_handlers import CALLER, CRASH, END, OBSTACLE, RELAY, STUCK, WHERE
 from safeort._system import native
 from safeort._system.descriptors import Descriptor
 
@@ -45,6 +45,8 @@ class Collector:
         """Call this once the worker has ended. The evidence is empty if it ended with no fault."""
         self._pid = 0  # the number may be another process's by now
         text = self._read()
+        if obstacle := _obstacle(text):
+            return without_handlers(obstacle)
         frames = _section(text, CRASH)
         if len(frames) == 1 and not frames[0].module:
             frames += [frame for frame in _section(text, CALLER)[:1] if frame.module]
@@ -57,6 +59,9 @@ class Collector:
             if pid and self.file:
                 start = os.fstat(self.file.fileno()).st_size
                 waiting_at = _waiting_at(pid, thread_id)
+                if obstacle := _obstacle(self._read()):
+                    frames = _locate(pid, waiting_at)
+                    return summarise(frames) if frames else without_handlers(obstacle)
                 asked = _ask(pid, thread_id, self.file)
                 while asked and END not in text and not sync.passed(deadline):
                     time.sleep(0.001)
@@ -98,6 +103,10 @@ def _ask(pid: int, thread_id: int, file: Descriptor) -> bool:
         os.kill(pid, RELAY if thread_id else WHERE)
     os.kill(pid, signal.SIGCONT)  # a stopped process runs no handler
     return True
+
+
+def _obstacle(text: bytes) -> bytes:
+    return text.partition(OBSTACLE)[2].partition(b"\n")[0]
 
 
 def _section(text: bytes, heading: bytes) -> list[Frame]:

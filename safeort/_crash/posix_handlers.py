@@ -38,6 +38,7 @@ from safeort._system import native
 WHERE = signal.SIGURG  # asks a thread for its stack; a worker with no handler yet ignores it
 RELAY = signal.SIGWINCH  # asks for WHERE to go to the pthread that the file's first word names
 CRASH, CALLER, STUCK, END = b"\n#crash\n", b"\n#caller\n", b"\n#stuck\n", b"\n#end\n"
+OBSTACLE = b"\n#obstacle\n"  # then a line that says why there are no handlers
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 _MAC = sys.platform == "darwin"
@@ -48,8 +49,7 @@ _thread_state = _thread._local()
 def install(config: dict[str, int | None]) -> None:
     """Call this first on the main thread. Later, any thread can take the signals back with it."""
     faulthandler.enable(2)
-    # A C library without `backtrace`, an unknown processor, or a ban on executable memory.
-    with contextlib.suppress(OSError, LookupError):
+    with contextlib.suppress(OSError):
         if config["file"] is not None:
             for number, action in _actions(config["file"]).items():
                 native.libc_function("sigaction")(number, ctypes.c_void_p(action), None)
@@ -83,7 +83,14 @@ class _SpareStack:
 def _actions(file: int) -> dict[int, int]:
     """The address of a `struct sigaction` for each signal."""
     os.set_inheritable(file, False)
-    handlers = _Handlers(file)
+    try:
+        return _assemble(_Handlers(file))
+    except OSError as error:
+        os.write(file, OBSTACLE + f"{error}\n".encode())
+        return {}
+
+
+def _assemble(handlers: _Handlers) -> dict[int, int]:
     actions = {int(number): handlers.for_fault(number) for number in (*_FAULTS, signal.SIGTRAP)}
     actions[WHERE] = handlers.for_question()
     if _MAC:
@@ -95,7 +102,7 @@ def _actions(file: int) -> dict[int, int]:
 @functools.cache
 def _function(name: str) -> int:
     if (function := native.libc_function(name)) is None:
-        raise LookupError(name)
+        raise OSError(f"the C library has no {name}()")
     return address_of(function)
 
 

@@ -14,7 +14,7 @@ import os
 
 from safeort._base import sync
 from safeort._crash import dumps
-from safeort._crash.frames import Evidence, summarise
+from safeort._crash.frames import Evidence, summarise, without_handlers
 from safeort._crash.windows_debugging import Debuggee
 from safeort._crash.windows_handlers import Config, Mailbox
 from safeort._system.descriptors import Descriptor
@@ -52,6 +52,8 @@ class Collector:
 
     def after_crash(self, stderr_tail: str) -> Evidence:
         """Call this once the worker has ended. The evidence is empty if it ended with no fault."""
+        if (mailbox := self._mailbox) and mailbox.note.obstacle:
+            return without_handlers(mailbox.note.obstacle)
         if self._process:
             self._finished.wait(_PATIENCE)
         return self._found

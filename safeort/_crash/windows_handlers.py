@@ -43,6 +43,7 @@ class Note(ctypes.Structure):
         ("faulting_thread", ctypes.c_uint32),
         ("padding", ctypes.c_uint32),  # the routines write whole words
         ("main_thread", ctypes.c_uint32),
+        ("obstacle", ctypes.c_char * 200),  # why there are no handlers, if there are none
     )
 
 
@@ -75,10 +76,9 @@ class Config(TypedDict):
 def install(config: Config) -> None:
     """Call this first on the main thread. Later, any thread can take the faults back with it."""
     faulthandler.enable(2)
-    # OSError is an unknown processor, or a ban on executable memory.
     with _installing, contextlib.suppress(OSError):
-        if config["name"] is not None:
-            _handlers(config["name"], config["seconds"]).install()
+        if config["name"] and (handlers := _handlers(config["name"], config["seconds"])):
+            handlers.install()
     enter_thread()
 
 
@@ -94,11 +94,8 @@ def _call(name: str, *arguments: Value, result: int = 0) -> Call:
 
 
 class _Handlers:
-    def __init__(self, name: str, seconds: int) -> None:
-        mailbox, code = Mailbox(name), Routines()
-        native.leak(mailbox)
-        mailbox.note.main_thread = _thread.get_native_id()
-        note = ctypes.addressof(mailbox.note)
+    def __init__(self, mailbox: Mailbox, seconds: int) -> None:
+        code, note = Routines(), ctypes.addressof(mailbox.note)
         self._print_python_stack = code.data(bytes(8))
         # Taken and never released, so that the first thread to fault is the one that is reported.
         first = _kernel32.CreateMutexW(None, False, None) or 0
@@ -126,4 +123,13 @@ class _Handlers:
         _kernel32.SetUnhandledExceptionFilter(c_void_p(self._on_exception))
 
 
-_handlers = functools.cache(_Handlers)
+@functools.cache
+def _handlers(name: str, seconds: int) -> _Handlers | None:
+    mailbox = Mailbox(name)
+    native.leak(mailbox)
+    mailbox.note.main_thread = _thread.get_native_id()
+    try:
+        return _Handlers(mailbox, seconds)
+    except OSError as error:
+        mailbox.note.obstacle = str(error).encode()[: Note.obstacle.size]
+        return None

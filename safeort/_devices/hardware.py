@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from safeort import _runtimes
 from safeort._base import vendors
 from safeort._base.control import Control
-from safeort._devices import fingerprint
+from safeort._devices import fingerprint, screening
 from safeort._model.plain import Json
 from safeort._model.providers import CPU_PROVIDER, DIRECTML, device_name, short_name, traits
 from safeort._model.recipe import Target, providers_in
@@ -21,6 +21,7 @@ from safeort._runtimes.onnxruntime.native_types import EpDevice
 from safeort.errors import DeviceUnavailableError, SafeOrtError
 
 _NVIDIA = 0x10DE
+_VULKAN_CPU = 4  # VK_PHYSICAL_DEVICE_TYPE_CPU
 _LOGGED = re.compile(r"\[([EW]):onnxruntime[^\]]*\] (?:.*\] : \d+ : \w+ : )?([^\x1b]*)")
 
 
@@ -32,6 +33,7 @@ class Hardware(NamedTuple):
 
 
 _NONE = Hardware("no working device or driver was found")
+_EMULATED = Hardware("it would only be emulated on the CPU")
 
 
 def describe(target: Target) -> list[Json]:
@@ -102,8 +104,11 @@ def _onnxruntime(target: Target) -> Hardware:
         device = dict(zip(numbers, offered, strict=True)).get(options.get("device_id", "0"))
     else:
         device = providers.pick(offered, options.get("device_id", ""))
+    real = screening.needs_hardware(target)
+    if real and device and device.device.metadata.get("is_virtual") == "1":
+        return _EMULATED  # offered so that models can be compiled for another machine
     if short_name(name) == "webgpu" and sys.platform == "linux":
-        return _vulkan(device.device.device_id if device else 0)._replace(others=others)
+        return _vulkan(device.device.device_id if device else 0, real)._replace(others=others)
     if device is None:
         return (_NONE if name == DIRECTML else Hardware())._replace(others=others)
     adapter = device.device.metadata.get("DxgiAdapterNumber")
@@ -155,7 +160,7 @@ def _cuda(provider: str, index: int) -> Hardware:
     return Hardware("", name.value.decode(errors="replace"), fingerprint.nvidia(), others)
 
 
-def _vulkan(device_id: int) -> Hardware:
+def _vulkan(device_id: int, real: bool) -> Hardware:
     """WebGPU's adapter on Linux, which onnxruntime knows only by its numbers."""
     adapters = []
     with contextlib.suppress(OSError):
@@ -167,11 +172,15 @@ def _vulkan(device_id: int) -> Hardware:
             for handle in filter(None, handles):
                 properties = ctypes.create_string_buffer(1024)  # VkPhysicalDeviceProperties
                 vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(handle), properties)
-                adapters.append(struct.unpack_from("4x3I4x256s", properties))
+                adapters.append(struct.unpack_from("4x4I256s", properties))
             vulkan.vkDestroyInstance(instance, None)
     if not adapters:
         return _NONE
-    version, vendor, _, name = min(adapters, key=lambda adapter: adapter[2] != device_id)
+    version, vendor, _, kind, name = min(
+        adapters, key=lambda adapter: (adapter[3] == _VULKAN_CPU, adapter[2] != device_id)
+    )
+    if real and kind == _VULKAN_CPU:  # as on a virtual machine whose display passes for a GPU
+        return _EMULATED
     if vendor == _NVIDIA:  # which packs its version in a way of its own
         driver = f"{version >> 22}.{version >> 14 & 0xFF}.{version >> 6 & 0xFF:02}"
     else:

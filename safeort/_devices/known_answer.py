@@ -1,7 +1,7 @@
 """The probe's model, y = Relu(x @ w + b) @ m, and its right answer.
 
-Every number in it is a small integer, so even half precision must get it exactly. It has no Conv,
-which on CUDA needs cuDNN, a library that the user's model may well do without.
+Every number in it is a small integer, so even half precision must get it exactly. The last product
+can be a Conv, which on CUDA tries cuDNN, a library that the user's model may well do without.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
     return out
 
 
-def model() -> bytes:
+def model(conv: bool = False) -> bytes:
     """The model as ONNX. The field numbers are those of onnx.proto."""
 
     def node(kind: str, output: str, *inputs: str) -> tuple[int, bytes]:
@@ -49,28 +49,37 @@ def model() -> bytes:
 
     def constant(name: str, array: Array) -> tuple[int, bytes]:
         sizes = ((1, size) for size in array.shape)
-        return 5, _message(*sizes, (2, 1), (8, name), (9, array.astype("<f4").tobytes()))
+        kind, code = (1, "<f4") if array.dtype.kind == "f" else (7, "<i8")
+        return 5, _message(*sizes, (2, kind), (8, name), (9, array.astype(code).tobytes()))
 
     def port(field: int, name: str, array: Array) -> tuple[int, bytes]:
         shape = _message(*((1, _message((1, size))) for size in array.shape))
         return field, _message((1, name), (2, _message((1, _message((1, 1), (2, shape))))))
 
+    product = [node("MatMul", "y", "r", "m"), constant("m", _M)]
+    if conv:  # each row is an image of one pixel
+        product = [
+            node("Unsqueeze", "images", "r", "axes"),
+            node("Conv", "filtered", "images", "m"),
+            node("Flatten", "y", "filtered"),
+            constant("axes", np.array([2, 3])),
+            constant("m", _M.T[..., None, None]),
+        ]
     graph = _message(
         node("Gemm", "c", "x", "w", "b"),
         node("Relu", "r", "c"),
-        node("MatMul", "y", "r", "m"),
+        *product,
         (2, "safeort-probe"),
         constant("w", _W),
         constant("b", _B),
-        constant("m", _M),
         port(11, "x", _X),
         port(12, "y", ANSWER),
     )
     return _message((1, 7), (7, graph), (8, _message((2, 13))))
 
 
-def recipe(entries: dict[str, str]) -> Recipe:
-    return Recipe.capture(model(), Plan(Settings({}, entries)))
+def recipe(entries: dict[str, str], conv: bool = False) -> Recipe:
+    return Recipe.capture(model(conv), Plan(Settings({}, entries)))
 
 
 def mistake(results: Sequence[object]) -> str | None:

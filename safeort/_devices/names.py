@@ -81,7 +81,8 @@ def plugins() -> list[str]:
 def targets(name: str, entries: Mapping[str, str]) -> list[Target]:
     """The targets for a parsed name, best first. `entries` are the session's config entries."""
     if name in _CHOICES:
-        return [target for choice in _CHOICES[name] for target in targets(choice, entries)]
+        *better, last = (each for choice in _CHOICES[name] for each in targets(choice, entries))
+        return [*better, *(_automatic_plugins() if name == "auto" else ()), last]
     family, _, which = name.partition(":")
     if family == "cpu":
         return [CPU]
@@ -94,8 +95,18 @@ def targets(name: str, entries: Mapping[str, str]) -> list[Target]:
     if family == "openvino-ep":
         provider = "OpenVINOExecutionProvider", {"device_type": which}
     else:
-        provider = _provider(family), {"device_id": which} if which else {}
+        index = {"device_id": which} if which else {}
+        provider = _provider(family), {**traits(family).named_options, **index}
     return [Target(name, "onnxruntime", (provider,))]
+
+
+def _automatic_plugins() -> list[Target]:
+    """Those that "auto" tries before it settles for the CPU. GPUs come first, as elsewhere."""
+    rows = {name: traits(name) for name in plugins() if traits(name).automatic}
+    return [
+        Target(name, "onnxruntime", ((row.name, {"device_type": row.automatic}),))
+        for name, row in sorted(rows.items(), key=lambda item: item[1].npu)
+    ]
 
 
 def _provider(family: str) -> str:

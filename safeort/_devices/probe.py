@@ -12,10 +12,11 @@ from safeort._base.control import Control, Switch, locked
 from safeort._devices import fingerprint, hardware, names, screening, verdicts
 from safeort._devices.verdicts import Verdict
 from safeort._model.files.snapshot import stamp
-from safeort._model.providers import traits
+from safeort._model.providers import is_address, traits
 from safeort._model.recipe import PoolSettings, Recipe, Target
 from safeort._model.settings import Calls, ProcessSettings, Settings
 from safeort._runtimes import inheritance
+from safeort._system import libraries
 from safeort.errors import (
     ClosedError,
     DeadlineError,
@@ -35,7 +36,7 @@ _COMPILERS_TIMEOUT = 600.0  # a first engine can take minutes, however small the
 # graph capture, which needs a binding.
 _NOT_FOR_THE_PROBE = re.compile(
     r"cache_?(dir|path|prefix|key|enable)|profil|shape|dump|calibration|int8|^layout"
-    r"|user_compute|external|(^|[._])context|webgpu(instance|device)$|deviceId|proctable"
+    r"|user_compute|aux_stream_array|external|(^|[._])context|deviceId"
     r"|bytestream|graph_?capture|(cuda|hip)_graph|affinity",
     re.IGNORECASE,
 )
@@ -108,6 +109,7 @@ def _known_answer(target: Target, options: Settings, timeout: float | None) -> _
     )
     choosy = bool(providers) and traits(providers[0][0]).takes_every_model
     target = Target(target.name, target.runtime, providers, calls, choosy)
+    cuda = any(traits(name).needs_cuda for name, _ in target.named_providers)
     scope = "openvino." if target.runtime == "openvino" else "ep."
     entries = _for_the_probe(
         {key: value for key, value in options.entries.items() if key.lower().startswith(scope)}
@@ -117,7 +119,8 @@ def _known_answer(target: Target, options: Settings, timeout: float | None) -> _
         from safeort._devices import known_answer
 
         try:
-            worker.load(known_answer.recipe(entries))
+            conv = cuda and bool(worker.ask(libraries.has_cudnn))
+            worker.load(known_answer.recipe(entries, conv))
         except DeviceUnavailableError as error:
             logged = worker.ask(hardware.complaint, target, entries)
             return Verdict("failed", ": ".join(filter(None, (str(error).strip(), str(logged)))))
@@ -125,11 +128,13 @@ def _known_answer(target: Target, options: Settings, timeout: float | None) -> _
         return Verdict("wrong", mistake) if mistake else Verdict("usable")
 
     timeout = timeout or (_COMPILERS_TIMEOUT if screening.compiles(target) else DEFAULT_TIMEOUT)
-    return _Question([target[:4], entries], target, inheritance.capture(), trial, timeout)
+    key = [target[:4], entries, *map(os.path.basename, libraries.in_cuda_wheels() if cuda else ())]
+    return _Question(key, target, inheritance.capture(), trial, timeout)
 
 
 def _for_the_probe(options: dict[str, str]) -> dict[str, str]:
-    return {key: value for key, value in options.items() if not _NOT_FOR_THE_PROBE.search(key)}
+    kept = (key for key in options if not (is_address(key) or _NOT_FOR_THE_PROBE.search(key)))
+    return {key: options[key] for key in kept}
 
 
 class _Turn:
@@ -192,7 +197,10 @@ def _try(question: _Question, abort: Sequence[Switch]) -> Verdict:
             # OpenVINO is asked afterwards, so that a crash shows the call that a load makes.
             if target.runtime == "onnxruntime":
                 seen = _describe(worker, target)
-            verdict = _outcome(question, worker, control)
+            if seen.missing and screening.needs_hardware(target):
+                verdict = Verdict("absent", seen.missing)
+            else:
+                verdict = _outcome(question, worker, control)
             if target.runtime == "openvino":
                 seen = _describe(worker, target)
             worker.finish()  # a driver that crashes as it is released would take the host down too
@@ -207,6 +215,7 @@ def _try(question: _Question, abort: Sequence[Switch]) -> Verdict:
             f"{what} within {waited:g} s, and timed out",
             waited=waited,
             native_stack=tuple(error.native_stack),
+            why_no_stack=str(error._context.get("why_no_stack", "")),
         )
     except SafeOrtError as error:
         forgot_freeze_support = isinstance(error, UnsupportedError) and not started
@@ -254,4 +263,5 @@ def _crashed(error: WorkerCrashedError) -> Verdict:
         stderr=error.stderr,
         module=error.module,
         native_stack=tuple(error.native_stack),
+        why_no_stack=str(error._context.get("why_no_stack", "")),
     )

@@ -30,6 +30,11 @@ def is_npu(target: Target) -> bool:
     return traits(name).npu or any("NPU" in each for each in where)
 
 
+def needs_hardware(target: Target) -> bool:
+    """Whether it is one of the choices of "auto" for which software must not stand in."""
+    return any(traits(n).automatic == given.get("device_type") for n, given in target.providers[:1])
+
+
 def compiles(target: Target) -> bool:
     """Whether even a small model may take minutes to load."""
     listed = (*target.providers[:1], *providers_in(target.calls))

@@ -38,6 +38,7 @@ class Verdict(NamedTuple):
     stderr: str = ""
     module: str = ""
     native_stack: tuple[str, ...] = ()
+    why_no_stack: str = ""
 
     @property
     def usable(self) -> bool:
@@ -51,6 +52,7 @@ class Verdict(NamedTuple):
     def error(self, device: str) -> SafeOrtError | None:
         """What went wrong in the probe."""
         context = {"device": device, "label": self.label, "driver": self.driver}
+        context["why_no_stack"] = self.why_no_stack
         message = f"{device} can't be used: {self.reason}"
         if self.status == "crashed":
             return WorkerCrashedError(

@@ -23,6 +23,14 @@ class Traits(NamedTuple):
     memory: str = ""  # its values' `device_name()`. A plugin's is a general one, such as "gpu"
     opaque_addresses: bool = False  # an address only names a buffer, and takes no offset
     needs_cuda: bool = False  # it needs CUDA's libraries
+    addresses: tuple[str, ...] = ()  # its options whose values are addresses in the process
+    named_options: Mapping[str, str] = {}
+    automatic: str = ""  # the kind of real hardware on which "auto" uses its plugin
+    # If its cache ignores the model's weights: the option that goes into the cached files' names,
+    cache_prefix: str = ""
+    cache_variable: str = ""  # and the variable that turns the cache on if it is given no options
+    bad_shape: str = ""  # what it says when a run's shapes are not those that it compiled for
+    leftovers: str = ""  # a glob for the temporary files that it leaves if process {pid} is killed
     system: str = ""  # the only `sys.platform` that has it
     extra: str = ""  # safeort's extra that installs a build of onnxruntime with it
     wheel: str = ""  # the wheel that adds it to any build
@@ -32,30 +40,43 @@ class Traits(NamedTuple):
         return f"{self.stem}ExecutionProvider"
 
 
+_STREAM = "user_compute_stream"
+_ALLOCATOR = ("external_alloc", "external_free", "external_empty_cache")
+_CUDA_ADDRESSES = (_STREAM, *(f"gpu_{name}" for name in _ALLOCATOR))
+_MIGRAPHX_ADDRESSES = tuple(f"{ep}_{name}" for ep in ("migx", "migraphx") for name in _ALLOCATOR)
+_OUTSIDE_PROFILE = "IExecutionContext::setInputShape()"
+
 _ROWS = (
     Traits("ACL", on_cpu=True, caches_by_path=False),
     Traits("ArmNN"),
     Traits("Azure", on_cpu=True, takes_turns=False, caches_by_path=False),
     Traits("CANN", npu=True, memory="cann"),
-    Traits("CoreML", indexed=False, system="darwin"),
+    Traits("CoreML", indexed=False, system="darwin", leftovers="onnxruntime-*-*-*-*-*-{pid}-*",
+           named_options={"ModelFormat": "MLProgram"}),  # its default format computes in float16
     Traits("CPU", on_cpu=True, takes_turns=False, caches_by_path=False),
     Traits("CUDA", takes_turns=False, caches_by_path=False, takes_every_model=True,
-           memory="cuda", needs_cuda=True, extra="gpu"),
+           memory="cuda", needs_cuda=True, addresses=_CUDA_ADDRESSES, extra="gpu"),
     Traits("Dml", caches_by_path=False, takes_every_model=True,
            memory="dml", opaque_addresses=True, system="win32", extra="directml"),
     Traits("Dnnl", on_cpu=True, takes_turns=False, caches_by_path=False, indexed=False),
-    Traits("MIGraphX", slow_to_compile=True, memory="cuda"),
+    Traits("MIGraphX", slow_to_compile=True, memory="cuda", addresses=_MIGRAPHX_ADDRESSES),
     Traits("Nnapi"),
-    Traits("NvTensorRTRTX", slow_to_compile=True, memory="cuda"),
-    Traits("OpenVINO", takes_every_model=True, extra="openvino-ep"),
-    Traits("QNN", npu=True),
+    Traits("NvTensorRTRTX", slow_to_compile=True, memory="cuda", bad_shape=_OUTSIDE_PROFILE,
+           addresses=(_STREAM, "user_aux_stream_array", "nv_onnx_bytestream",
+                      "nv_external_data_bytestream")),
+    Traits("OpenVINO", takes_every_model=True, addresses=("context",), extra="openvino-ep"),
+    Traits("QNN", npu=True, automatic="NPU"),
     Traits("Rknpu", npu=True),
-    Traits("ROCM", caches_by_path=False, memory="cuda"),
+    Traits("ROCM", caches_by_path=False, memory="cuda", addresses=_CUDA_ADDRESSES),
     Traits("Tensorrt", takes_turns=False, slow_to_compile=True,
-           memory="cuda", needs_cuda=True, extra="gpu"),
+           memory="cuda", needs_cuda=True, extra="gpu", bad_shape=_OUTSIDE_PROFILE,
+           addresses=(_STREAM, "trt_onnx_bytestream", "trt_external_data_bytestream"),
+           cache_prefix="trt_engine_cache_prefix",
+           cache_variable="ORT_TENSORRT_ENGINE_CACHE_ENABLE"),
     Traits("VitisAI", npu=True, indexed=False),
     Traits("VSINPU", npu=True),
-    Traits("WebGpu", caches_by_path=False, indexed=False,
+    Traits("WebGpu", caches_by_path=False, indexed=False, automatic="GPU",
+           addresses=("webgpuInstance", "webgpuDevice", "dawnProcTable"),
            memory="webgpu", opaque_addresses=True, wheel="onnxruntime-ep-webgpu"),
     Traits("WinML", system="win32"),
     Traits("Xnnpack", on_cpu=True, takes_turns=False, caches_by_path=False, indexed=False),
@@ -65,6 +86,16 @@ UNKNOWN = Traits()
 
 NAMED_MEMORY = frozenset(row.memory for row in _ROWS if row.memory)
 OPAQUE_MEMORY = frozenset(row.memory for row in _ROWS if row.opaque_addresses)
+BAD_SHAPE = frozenset(row.bad_shape for row in _ROWS if row.bad_shape)
+_ADDRESSES = frozenset(option for row in _ROWS for option in row.addresses)
+
+
+def is_address(key: str) -> bool:
+    """Whether a provider's option, or a config entry "ep.<provider>.<option>", is an address.
+
+    Any provider's will do, because a plugin may offer one of these under another name.
+    """
+    return (key.rpartition(".")[2] if key.startswith("ep.") else key) in _ADDRESSES
 
 
 def traits(provider: str) -> Traits:

@@ -12,8 +12,8 @@ from safeort._model.files.sources import Places, working_folder
 from safeort._model.providers import CPU_PROVIDER as CPU_PROVIDER
 from safeort._model.providers import DRIVERLESS as DRIVERLESS
 from safeort._model.providers import device_name as device_name
+from safeort._model.providers import is_address, traits
 from safeort._model.providers import short_name as short_name
-from safeort._model.providers import traits
 from safeort._model.settings import (
     CONTEXT_PATH,
     WEIGHTS_FOLDER,
@@ -172,6 +172,17 @@ def portable(options: Settings, purpose: str) -> Settings:
 
 
 _warned: set[str] = set()
+
+
+def refuse_addresses(providers: Providers, options: Settings, purpose: str) -> None:
+    """Raise if an option is an address in this process, which would crash any other."""
+    for given in (options.entries, *dict(providers + providers_in(options.calls)).values()):
+        for key, value in given.items():
+            if is_address(key) and value.strip("0x"):
+                raise UnsupportedError(
+                    f"The option {key!r} is an address in this process, which can't be carried "
+                    f"{purpose}. Leave it out, or use it with an in-process session."
+                )
 
 
 def normalize_providers(providers: object, provider_options: object) -> Providers | None:

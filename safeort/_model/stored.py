@@ -12,7 +12,7 @@ from typing import Any
 from safeort._model.files.blob import Blob
 from safeort._model.files.snapshot import Snapshot
 from safeort._model.files.sources import Places
-from safeort._model.recipe import Plan, PoolSettings, Recipe, portable
+from safeort._model.recipe import Plan, PoolSettings, Recipe, portable, refuse_addresses
 from safeort._model.settings import Settings
 from safeort.errors import UnsupportedError
 
@@ -29,6 +29,7 @@ def check(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def dump_settings(settings: Settings) -> dict[str, Any]:
+    refuse_addresses((), settings, "in a pickle")
     values, entries, calls, _ = portable(settings, "in a pickle")
     return {"values": values, "entries": entries, "calls": calls}
 
@@ -39,6 +40,7 @@ def load_settings(state: dict[str, Any]) -> Settings:
 
 def dump_recipe(recipe: Recipe) -> dict[str, Any]:
     snapshot, plan = recipe
+    refuse_addresses(plan.providers or (), plan.options, "in a pickle")
     if not snapshot.copied:  # whoever opens the pickle may not have the files
         snapshot = snapshot.copy()
     plan = plan.bare()._replace(cwd=None)

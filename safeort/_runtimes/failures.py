@@ -7,6 +7,7 @@ import re
 from safeort._base.control import Control
 from safeort._base.faults import DeviceFault
 from safeort._base.raw_errors import translate
+from safeort._model.providers import BAD_SHAPE
 from safeort.errors import InferenceError, SafeOrtError
 
 # Codes, never prose: Windows translates the prose.
@@ -65,14 +66,24 @@ def run_failure(error: Exception, device: str, *raw: str) -> SafeOrtError:
     message = describe(error)
     fault = None if device in ("cpu", "openvino:CPU") else _fault(error, message)
     lead = f"The device {device} was lost" if fault == "lost" else f"The run failed on {device}"
+    if fault is None and _bad_shape(message):
+        lead += ", whose engine was not built for these shapes. Widen its profile"
     failure = translate(InferenceError, f"{lead}: {message}", error, *raw)
     failure._fault = fault
     return failure
 
 
+def _bad_shape(message: str) -> bool:
+    return any(text in message for text in BAD_SHAPE)
+
+
 def _fault(error: Exception, message: str) -> DeviceFault | None:
     """Known codes are only a short cut: any other failure of the runtime's is tried elsewhere."""
-    if type(error).__name__ in ("EPFail", "DeviceReset") or _DEVICE_LOST.search(message):
+    if _DEVICE_LOST.search(message):
+        return "lost"
+    if _bad_shape(message):  # the CPU would take it, so a trial there would blame the device
+        return None
+    if type(error).__name__ in ("EPFail", "DeviceReset"):
         return "lost"
     if _DEVICE_FULL.search(message):
         return "memory"

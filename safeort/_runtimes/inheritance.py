@@ -37,6 +37,7 @@ def load_libraries(providers: Iterable[str]) -> None:
     short_names = set(map(short_name, providers))
     if any(traits(name).needs_cuda for name in short_names):
         libraries.supply(libraries.in_cuda_wheels())
+        libraries.load_parts()
     if "openvino" in short_names and "onnxruntime-openvino" in vendors.wheel_versions():
         libraries.supply(libraries.in_package("openvino", "libs/openvino.dll"))
 

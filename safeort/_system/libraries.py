@@ -24,6 +24,10 @@ _VENDORS = re.compile(
 _CUDA = re.compile(
     r"(lib)?(cudart|cublas|cublasLt|cudnn|cufft|curand|nvrtc|nvJitLink)(64_[0-9_]+\.dll|\.so\.[0-9]+)"
 )
+# On Windows these load their own parts by bare name, which searches PATH but not their own folder,
+# nor any from `os.add_dll_directory`. cuDNN aborts the process if it finds none.
+_IN_PARTS = re.compile(r"(cudnn|nvrtc)64_[0-9_]+\.dll", re.IGNORECASE)
+_CUDNN = "cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9"
 
 _kept: dict[str, object] = {}  # the libraries and folders that were added here
 
@@ -64,8 +68,24 @@ def supply(paths: list[str]) -> None:
     """Load each, unless this process has a library of that name already or would find one."""
     load(map(os.path.basename, paths))
     missing = [path for path in paths if os.path.basename(path) not in _kept]
-    add_folders(map(os.path.dirname, missing))  # cuDNN loads its other parts by name
+    add_folders(map(os.path.dirname, missing))  # for what they are linked against
     load(missing)
+
+
+def load_parts() -> None:
+    """Load the parts of each loaded library from beside it, so that their versions match."""
+    for folder, name in map(os.path.split, loaded()):
+        if match := _IN_PARTS.fullmatch(name):
+            load(glob.glob(os.path.join(glob.escape(folder), f"{match[1]}[_-]*64_*.dll")))
+
+
+def has_cudnn() -> bool:
+    """Whether a provider in this process would find cuDNN. If so, that is now loaded."""
+    try:
+        ctypes.CDLL(_CUDNN, winmode=0)  # which also searches PATH
+    except OSError:
+        return False
+    return True
 
 
 if sys.platform == "win32":

@@ -14,6 +14,7 @@ import _socket
 import array
 import contextlib
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -29,6 +30,7 @@ from safeort._system.descriptors import Descriptor
 
 _select = unpatched.copy_of("select")
 
+_MAC = sys.platform == "darwin"
 _CONTROL, _LIFELINE, _EVIDENCE = 3, 4, 5  # what a worker inherits, after its standard streams
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 _SO_NOSIGPIPE = 0x1022  # macOS's way to the same end
@@ -118,14 +120,25 @@ class Channel:
         self._timeout = 0.0
         self._just_checked = False  # `send` found the descriptor ours, so `receive` needn't look
         self._limit(_socket.SO_SNDTIMEO, sync.SLICE)
-        if sys.platform == "darwin":
+        # macOS shuts down a socket that only a message refers to, whenever it collects garbage. So
+        # a copy of the worker's end stays open here until the worker has answered through its own.
+        self._in_transit = _MAC and child is not None
+        self._copy: Descriptor | None = None
+        if self._in_transit:
+            self._copy = Descriptor(os.dup, theirs.fileno())
+            _files.add(self._copy)
+        if _MAC:
             self._socket.setsockopt(_socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
         _files.add(self._file)
         _files.add(theirs)
 
     def _limit(self, option: int, seconds: float) -> None:
         limit = struct.pack("ll", *divmod(max(1, int(seconds * 1e6)), 10**6))
-        self._socket.setsockopt(_socket.SOL_SOCKET, option, limit)
+        try:
+            self._socket.setsockopt(_socket.SOL_SOCKET, option, limit)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # macOS, once the worker has gone and nothing can block
+                raise
 
     def send(self, data: bytes | memoryview, files: list[Descriptor]) -> int:
         """How much was sent, perhaps nothing. The files that went with it leave the list."""
@@ -161,7 +174,14 @@ class Channel:
             raise EOFError from None
         if not data:
             raise EOFError
+        if self._in_transit:
+            self._close_copy()
         return data
+
+    def _close_copy(self) -> None:
+        if self._copy is not None:
+            self._copy.close()
+        self._in_transit = False
 
     def hang_up(self) -> None:
         """Tell the worker that we have left, even if a forked child has this end too."""
@@ -171,6 +191,7 @@ class Channel:
 
     def close(self) -> None:
         self._file.close()
+        self._close_copy()
 
 
 class WorkerEnd:
@@ -330,6 +351,14 @@ def _task_info(pid: int) -> Sequence[int]:
     return list(info)
 
 
+def _seconds_per_tick() -> float:
+    """macOS counts time in ticks, which are nanoseconds only on Intel."""
+    ratio = (ctypes.c_uint32 * 2)(1, 1)
+    native.libc_function("mach_timebase_info")(ratio)
+    numerator, denominator = ratio
+    return float(numerator / denominator / 1e9)
+
+
 def _fields(pid: int, name: str) -> list[bytes]:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
@@ -339,12 +368,12 @@ def _fields(pid: int, name: str) -> list[bytes]:
 
 
 def resident_bytes(pid: int) -> int:
-    if sys.platform == "darwin":
+    if _MAC:
         return _task_info(pid)[1]
     return sum(map(int, _fields(pid, "statm")[1:2])) * mmap.PAGESIZE
 
 
 def cpu_seconds(pid: int) -> float:
-    if sys.platform == "darwin":
-        return sum(_task_info(pid)[2:4]) / 1e9
+    if _MAC:
+        return sum(_task_info(pid)[2:4]) * _seconds_per_tick()
     return sum(map(int, _fields(pid, "stat")[11:13])) / os.sysconf("SC_CLK_TCK")

@@ -24,8 +24,10 @@ _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # private, as are pr
 _kernel32.CreateJobObjectW.restype = wintypes.HANDLE
 
 _KILL_ON_JOB_CLOSE = 0x2000
-_DIE_ON_UNHANDLED_EXCEPTION = 0x400
-_NO_ERROR_DIALOGS = 0x8003  # for critical errors, crashes and missing files
+_NO_ERROR_DIALOGS = 0x8001  # for critical errors and missing files
+_NO_ERROR_REPORTING = 0x2  # SEM_NOGPFAULTERRORBOX, which stops more than the crash dialog
+_WER_FAULT_REPORTING_NO_UI = 0x20
+_MACHINE_ARM64 = 0xAA64
 _PIPE_REJECT_REMOTE_CLIENTS = 0x8
 _PROCESS_QUERY_LIMITED_INFORMATION = 0x1000
 _BELOW_NORMAL_PRIORITY = 0x4000
@@ -259,7 +261,7 @@ class Child(_Handles):
         # If a sandbox refuses the Job, the worker still exits when its control channel closes.
         if job := _kernel32.CreateJobObjectW(None, None):
             job = wintypes.HANDLE(self._own(job))
-            limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
+            limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
             _kernel32.SetInformationJobObject(job, 9, ctypes.byref(limits), ctypes.sizeof(limits))
             _kernel32.AssignProcessToJobObject(job, wintypes.HANDLE(self._handle))
 
@@ -305,12 +307,24 @@ class Child(_Handles):
 
 def become_worker(link: dict[str, int], *, low_priority: bool) -> WorkerEnd:
     """In a new worker. Returns its end of the control channel."""
-    _kernel32.SetErrorMode(_NO_ERROR_DIALOGS)
+    # A crash dialog would keep the worker from ending. Error Reporting itself stays on if it can,
+    # because only it can write a dump of a "fail fast".
+    failed = _kernel32.WerSetFlags(_WER_FAULT_REPORTING_NO_UI)
+    _kernel32.SetErrorMode(_NO_ERROR_DIALOGS | (_NO_ERROR_REPORTING if failed else 0))
     if low_priority:
         here = wintypes.HANDLE(_winapi.GetCurrentProcess())
         _kernel32.SetPriorityClass(here, _BELOW_NORMAL_PRIORITY)
     WorkerEnd.host = _winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, link["host"])
     return WorkerEnd(link["control"])
+
+
+def on_arm() -> bool:
+    """Whether the processor is ARM64, which an emulated x64 process is not otherwise told."""
+    process, machine = ctypes.c_ushort(), ctypes.c_ushort()
+    with contextlib.suppress(AttributeError):  # a Windows from before there were ARM64 PCs
+        here = wintypes.HANDLE(_winapi.GetCurrentProcess())
+        _kernel32.IsWow64Process2(here, ctypes.byref(process), ctypes.byref(machine))
+    return machine.value == _MACHINE_ARM64
 
 
 def exit_reason(code: int | None) -> str:

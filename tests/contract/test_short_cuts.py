@@ -124,9 +124,8 @@ def test_a_failed_bound_run_is_made_once(make, isolated):
         for size in (BIG, BIG + 1, BIG):
             binding.bind_cpu_input("n", np.array([size])), binding.bind_cpu_input("x", X)
             binding.bind_output("r")
-            binding.bind_ortvalue_output(
-                "y", library.OrtValue.ortvalue_from_numpy(np.empty(BIG, "f"))
-            )
+            y = library.OrtValue.ortvalue_from_numpy(np.empty(BIG, "f"))
+            binding.bind_ortvalue_output("y", y)  # a raw binding doesn't keep it alive
             try:
                 session.run_with_iobinding(binding)
                 found.append(binding.copy_outputs_to_cpu()[0].tolist())

@@ -14,7 +14,7 @@ from safeort._model.files.snapshot import Snapshot
 from safeort._model.recipe import Plan, Providers, Recipe, Target
 from safeort._model.settings import Settings
 from safeort._runtimes.failures import describe
-from safeort._runtimes.onnxruntime import model_source, native_options
+from safeort._runtimes.onnxruntime import engine_cache, model_source, native_options
 from safeort._runtimes.onnxruntime.model_source import Source
 from safeort.errors import DeviceUnavailableError, ModelLoadError, SafeOrtError
 
@@ -30,6 +30,7 @@ def construct(
     """The session, and what it points into, which must be closed after the session has gone."""
     snapshot, plan = recipe
     settings = model_source.prepare(plan, settings)
+    snapshot, settings, chosen = engine_cache.identify(snapshot, settings, chosen)
     compiling = model_source.compiles(settings, chosen)
     source = model_source.from_memory(snapshot, settings, compiling)
     with ExitStack() as life:
@@ -60,7 +61,7 @@ def construct(
             raise
         except Exception as error:
             control.check()
-            raise _load_failure(error, snapshot, source, target, accelerated) from error
+            raise _load_failure(error, recipe.snapshot, source, target, accelerated) from error
 
 
 def _create(

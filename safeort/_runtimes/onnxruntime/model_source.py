@@ -20,7 +20,7 @@ _KEEP_BYTES = (
     "session.use_ort_model_bytes_for_initializers",
 )
 _IN_MEMORY = "add_external_initializers_from_files_in_memory"
-_GIVE_WEIGHTS = (_IN_MEMORY, "add_external_initializers", "add_initializer")
+GIVE_WEIGHTS = (_IN_MEMORY, "add_external_initializers", "add_initializer")
 _OUTPUT = ("optimized_model_filepath", "profile_file_prefix")
 
 
@@ -67,7 +67,7 @@ def from_memory(snapshot: Snapshot, settings: Settings, compiling: bool) -> Sour
     if (
         snapshot.nested
         or settings.values.get("optimized_model_filepath")  # which would get the weights inside
-        or any(method in _GIVE_WEIGHTS for method, _ in settings.calls)
+        or any(method in GIVE_WEIGHTS for method, _ in settings.calls)
         or any(os.path.basename(name) != name or not name.isascii() for name in snapshot.files)
     ):
         return None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from safeort._base import sync
 from safeort._base.control import Control, locked
-from safeort._model.recipe import SETUP_CALLS, Plan, Recipe, Target, portable
+from safeort._model.recipe import SETUP_CALLS, Plan, Recipe, Target, portable, refuse_addresses
 from safeort._model.signature import DType, Placement, Signature
 from safeort._model.values import Array, Feed, Places
 from safeort._runtimes.protocol import Backend
@@ -55,6 +55,7 @@ class IsolatedBackend(Backend):
     placement: Placement
 
     def __init__(self, pool: Pool, recipe: Recipe, target: Target, hooks: Hooks) -> None:
+        _refuse_addresses(recipe.plan, target)
         self._pool = pool
         self._plan = plan = _for_worker(recipe.plan, pool.settings.size)
         self._snapshots = [recipe.snapshot]  # emptied by close
@@ -324,6 +325,14 @@ class IsolatedBackend(Backend):
 
     def worker_pids(self) -> tuple[int, ...]:
         return tuple(w.pid for w in self._ready if not w.dying and w.death is None)
+
+
+def _refuse_addresses(plan: Plan, target: Target) -> None:
+    """A session that asked for no worker may still use one on a device that needs no address."""
+    if plan.isolated:
+        refuse_addresses(plan.providers or (), plan.options, "to a worker")
+    elif target.accelerated:
+        refuse_addresses(target.named_providers, plan.options._replace(calls=()), "to a worker")
 
 
 def _for_worker(plan: Plan, workers: int) -> Plan:

@@ -54,12 +54,14 @@ class Death(NamedTuple):
             # The application ran in place of a worker, until it ended or came to start one.
             return UnsupportedError(interpreter.FREEZE_ADVICE)
         phase: Phase = "start" if not self.started else info.phase if info else "idle"
-        module, stack, minidump = self.evidence
+        module, stack, minidump, obstacle = self.evidence
         during = "while idle" if phase == "idle" else f"during {phase}"
         where = f" in {module}" if module else ""
         summary = f"{self._worker(owner)} died {during}: {self.reason}{where}."
         if self.reason == "SIGKILL":
             summary += " Something killed it; the usual cause is that memory ran out."
+        elif obstacle:
+            summary += f" There is no native stack, because {obstacle}."
         if not self.started:
             summary = f"{summary} {interpreter.advice()}".strip()
         last = output.last_words(self.stderr)
@@ -79,7 +81,7 @@ class Death(NamedTuple):
         return error
 
     def _hang(self, info: CallInfo) -> DeadlineError:
-        module, stack, _ = self.evidence
+        module, stack, *_ = self.evidence
         where = f" It was in {module}." if module else ""
         owner = info.owner
         facts = {"device": owner.device, "phase": info.phase, "module": module}
@@ -98,7 +100,15 @@ class Death(NamedTuple):
             "inputs": info.feed if info and info.feed else {},
             "packages": owner.packages,
             "origin": [_LAUNCH, self.pid, self.stderr],
+            "why_no_stack": "" if self.evidence.native_stack else self._why_no_stack(),
         }
+
+    def _why_no_stack(self) -> str:
+        if self.fault in ("killed", "bystander"):
+            return "the worker was killed"
+        if self.reason == "deadline":
+            return self.evidence.obstacle or "the worker didn't say where it was"
+        return self.evidence.obstacle or "the worker ended in a way that no fault handler saw"
 
 
 def faulting_thread(stderr: str) -> int:

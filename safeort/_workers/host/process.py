@@ -16,7 +16,7 @@ from safeort._crash import Collector
 from safeort._model.files import staging
 from safeort._model.recipe import PoolSettings
 from safeort._system import processes
-from safeort._workers.host import turns
+from safeort._workers.host import leftovers, turns
 from safeort._workers.host.call_info import LaneStatus, Owner
 from safeort._workers.host.death import Death, faulting_thread
 from safeort._workers.host.memory.arena import Arena
@@ -84,6 +84,7 @@ class Process:
         try:
             if self.pid:
                 self._see_out(writer)
+                leftovers.remove(self.pid, variables)
         finally:
             self.exited.set()
 

@@ -7,6 +7,9 @@ lost. Only x86 orders memory well enough for a worker to start on a call without
 import os
 import sys
 
+if sys.platform == "win32":
+    from safeort._system import windows
+
 WORKER_SPIN = 100e-6  # which is also the longest run that counts as quick
 # Long enough for a sleeping worker to wake and answer. Were it less, the two sides could go on for
 # ever, each falling asleep while the other wakes.
@@ -17,7 +20,7 @@ _LONGEST_REST = 255
 def orders_memory() -> bool:
     """Whether another core sees this one's writes in the order in which they were made."""
     if sys.platform == "win32":
-        return "AMD64" in sys.version
+        return "AMD64" in sys.version and not windows.on_arm()  # its emulator may reorder writes
     else:
         return os.uname().machine == "x86_64"
 
