@@ -39,6 +39,7 @@ _EMULATED = Hardware("it would only be emulated on the CPU")
 def describe(target: Target) -> list[Json]:
     """The fields of `Hardware`. What can't be found out stays empty, and never fails a probe."""
     try:
+        _runtimes.require(target.runtime)
         found = _openvino(target) if target.runtime == "openvino" else _onnxruntime(target)
     except Exception as error:
         found = Hardware(str(error) if isinstance(error, DeviceUnavailableError) else "")

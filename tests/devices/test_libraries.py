@@ -78,3 +78,46 @@ def test_a_cuda_provider_that_cannot_start_says_which_library_it_lacks(cache):
         pytest.skip("needs onnxruntime-gpu on a machine without CUDA")
     with pytest.raises(safeort.DeviceUnavailableError, match=r"libcu\w+\.so|\w+\.dll"):
         safeort.InferenceSession(add(1), device="cuda")
+
+
+@pytest.mark.skipif("FAULTS_LIBRARY" not in os.environ or not WINDOWS, reason="needs a spare DLL")
+def test_cudnn_finds_its_parts_by_their_bare_names(tmp_path):
+    parts = {"cudnn": "cudnn_engines_precompiled64_9.dll", "cuda_nvrtc": "nvrtc-builtins64_129.dll"}
+    for wheel, name in (
+        *parts.items(),
+        ("cudnn", "cudnn64_9.dll"),
+        ("cuda_nvrtc", "nvrtc64_120_0.dll"),
+    ):
+        (tmp_path / "nvidia" / wheel / "bin").mkdir(parents=True, exist_ok=True)
+        shutil.copy(os.environ["FAULTS_LIBRARY"], tmp_path / "nvidia" / wheel / "bin" / name)
+    script(
+        """
+        import ctypes, sys
+        from safeort._runtimes import inheritance
+        from safeort._system import libraries
+        sys.path.insert(0, SITE)
+        assert not libraries.has_cudnn()
+        inheritance.load_libraries(["CUDAExecutionProvider"])
+        assert libraries.has_cudnn()
+        assert all(ctypes.windll.kernel32.LoadLibraryA(name.encode()) for name in PARTS)
+        """,
+        prelude=False,
+        SITE=str(tmp_path),
+        PARTS=list(parts.values()),
+    )
+
+
+def test_an_openvino_that_is_too_old_says_so_and_spares_the_rest(tmp_path):
+    (tmp_path / "openvino").mkdir()
+    (tmp_path / "openvino/__init__.py").write_text("__version__ = '2025.2.0-19140-c01cd93e24d'")
+    script(
+        """
+        sys.path.insert(0, SITE)
+        with pytest.raises(ImportError, match="2025.2.0 is too old"):
+            import safeort.openvino
+        with pytest.warns(safeort.FallbackWarning, match="too old.*2025.4 or later"):
+            with safeort.InferenceSession(add(1), device=["openvino:CPU", "cpu"]) as session:
+                assert session.device == "cpu"
+        """,
+        SITE=str(tmp_path),
+    )

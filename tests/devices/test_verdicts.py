@@ -36,7 +36,7 @@ def test_a_device_that_returns_wrong_numbers_is_unusable(cache, monkeypatch):
     assert verdict.status == "wrong" and "wrong numbers" in verdict.reason
 
 
-def test_the_probes_model_needs_no_cudnn():
+def test_the_probes_usual_model_needs_no_cudnn():
     nodes = onnx.load_from_string(known_answer.model()).graph.node
     assert {node.op_type for node in nodes} == {"Gemm", "Relu", "MatMul"}
 

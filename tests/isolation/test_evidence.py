@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import platform
 import shutil
 import signal
 import struct
@@ -14,14 +13,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from safeort._crash import Collector, Evidence, dumps
+from safeort._crash import Collector, Evidence, dumps, machine_code
 
-from support import TESTS, WINDOWS, drivers, environment, linux_only, source, until
+from support import TESTS, WINDOWS, drivers, environment, linux_only, source, until, x86_only
 from support.models import DIVIDE, add
 
 pytestmark = pytest.mark.skipif(
-    platform.machine() not in ("x86_64", "AMD64") or sys.platform == "darwin",
-    reason="the faults are those of x86-64, on Linux and Windows",
+    sys.platform == "darwin", reason="the faults are those of Linux and Windows"
 )
 
 windows_only = pytest.mark.skipif(not WINDOWS, reason="needs Windows")
@@ -53,10 +51,10 @@ def serve(call):
 
 
 def build(path, *flags):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
-    flags = ("-w", "-shared", "-fPIC", "-pthread", *flags)
-    subprocess.run(["gcc", *flags, TESTS / "support/faults.c", "-o", path], check=True)
+    if not shutil.which(compiler := os.environ.get("CC", "gcc")):
+        pytest.skip(f"needs {compiler}")
+    flags = ("-w", "-shared", *(() if WINDOWS else ("-fPIC", "-pthread")), *flags)
+    subprocess.run([compiler, *flags, TESTS / "support/faults.c", "-o", path], check=True)
     return path
 
 
@@ -116,6 +114,8 @@ if WINDOWS:
 else:
     ENDINGS = {"segv": -11, "abort": -6, "divide": -8, "illegal": -4, "bus": -7}
     ENDINGS |= {"bad_call": -11, "null_call": -11, "double_free": -6, "smash": -6}
+if machine_code.architecture() != "x64":
+    del ENDINGS["divide"]  # ARM gives zero
 
 
 @pytest.mark.parametrize("fault", ENDINGS)
@@ -145,9 +145,9 @@ def test_a_stack_overflow(start, call):
 
 
 def test_threads_that_fault_together_give_one_stack(start):
-    code, _, found = outcome(*start("free.on_many_threads(free.fault_divide)"))
-    assert code == ENDINGS["divide"]
-    assert [n for n, frame in enumerate(found.native_stack) if "fault_divide" in frame] == [0]
+    code, _, found = outcome(*start("free.on_many_threads(free.fault_illegal)"))
+    assert code == ENDINGS["illegal"]
+    assert [n for n, frame in enumerate(found.native_stack) if "fault_illegal" in frame] == [0]
 
 
 def test_installing_again_takes_the_handlers_back(start):
@@ -195,15 +195,15 @@ def test_a_collection_that_blocks_does_not_hide_the_crash(start, tmp_path):
     """Naming frames needs the loader's lock, which a library that hangs as it loads never frees."""
     stuck = build(tmp_path / "libstuck.so", "-DSTUCK_LOADING")
     worker, collector = start(f"""
-    divide, load = free.fault_divide, ctypes.CDLL(None).dlopen
+    fault, load = free.fault_illegal, ctypes.CDLL(None).dlopen
     serve(lambda: load({bytes(stuck)!r}, 2))
     input()
-    divide()
+    fault()
     """)
     worker.stdout.readline(), worker.stdout.readline()
     print(file=worker.stdin, flush=True)
     code, stderr, _ = outcome(worker, collector)
-    assert code == -signal.SIGFPE and 'File "<string>"' in stderr
+    assert code == -signal.SIGILL and 'File "<string>"' in stderr
 
 
 @linux_only
@@ -234,12 +234,12 @@ def test_a_clean_exit_leaves_no_evidence(start, tmp_path):
 
 
 def test_a_worker_whose_collector_has_closed_still_dies_of_its_fault(start):
-    worker, collector = start("print(flush=True), input(), free.on_thread(free.fault_divide)")
+    worker, collector = start("print(flush=True), input(), free.on_thread(free.fault_illegal)")
     worker.stdout.readline()
     collector.close()
     print(file=worker.stdin, flush=True)
     code, _, found = outcome(worker, collector)
-    assert (code, found) == (ENDINGS["divide"], Evidence())
+    assert (code, found) == (ENDINGS["illegal"], Evidence())
 
 
 @windows_only
@@ -248,10 +248,10 @@ def test_an_exception_that_is_handled_is_not_a_crash(start):
     try:
         free.fault_segv()
     except OSError:
-        free.on_thread(free.fault_divide)
+        free.on_thread(free.fault_illegal)
     """
     code, _, found = outcome(*start(code))
-    assert code == ENDINGS["divide"] and "!fault_divide+" in found.native_stack[0]
+    assert code == ENDINGS["illegal"] and "!fault_illegal+" in found.native_stack[0]
 
 
 @windows_only
@@ -286,6 +286,7 @@ def test_only_the_newest_dumps_are_kept(tmp_path):
     assert {*os.listdir(tmp_path)} == {new.name, *old[-9:], "theirs.dmp", "safeort-kept.dmp"}
 
 
+@x86_only
 def test_an_overflow_in_onnxruntime(start, tmp_path):
     (tmp_path / "divide.onnx").write_bytes(DIVIDE)
     code = f"""

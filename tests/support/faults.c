@@ -19,7 +19,11 @@ static volatile int zero;
 EXPORT void fault_segv(void) { *(volatile int *)0 = 0; }
 EXPORT void fault_abort(void) { abort(); }
 EXPORT int fault_divide(void) { return 7 / zero; }
+#ifdef __aarch64__ /* where a trap is a breakpoint */
+EXPORT void fault_illegal(void) { __asm__ volatile(".inst 0"); }
+#else
 EXPORT void fault_illegal(void) { __builtin_trap(); }
+#endif
 EXPORT void fault_bad_call(void) { ((void (*)(void))8)(); zero = 0; }
 EXPORT void fault_null_call(void) { ((void (*)(void))(size_t)zero)(); zero = 0; }
 
