@@ -17,8 +17,13 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, windows-latest, macos-latest]
+        os: [ubuntu-latest, ubuntu-24.04-arm, windows-latest, windows-11-arm, macos-latest]
         python: ["3.11", "3.14"]
+        include:
+          - os: windows-11-arm
+            cc: clang # for the tests of native stacks
+    env:
+      CC: ${{ matrix.cc || 'gcc' }}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
     steps:
@@ -29,6 +34,13 @@ jobs:
       - run: python -m pip install ".[ort,test]"
       - run: python -m pytest -n 2
       - run: python -m pytest -n 2 -m slow
+
+  resolve:
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx install uv && .ci/resolve
 
   webgpu:
     runs-on: ubuntu-latest

@@ -77,7 +77,7 @@ def openvino() -> Any:
         os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     import openvino as module
 
-    _check_openvino(module.__version__)
+    _check_openvino(getattr(module, "__version__", "0"))  # an uninstall may leave an empty folder
     return module
 
 

@@ -15,7 +15,7 @@ from safeort._workers.host import prepared
 from safeort._workers.host.memory import arena
 from safeort._workers.protocol import codec, page, replies
 
-from support import backend_of, kill, posix_only, until
+from support import backend_of, kill, linux_only, posix_only, until
 from support.models import FEED, LOOP, X, add, identity, model
 
 NUMBERS = "float double float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
@@ -170,6 +170,7 @@ def test_repeating_large_requests_never_mix_their_results(isolate, device, size,
         del pair, held[: max(0, len(held) - kept)]
 
 
+@linux_only
 def test_a_worker_lets_go_of_memory_that_it_used_again_and_again(isolate):
     session = isolate(add(1))
     x = session.empty(1_000_000)
