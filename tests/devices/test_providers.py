@@ -77,14 +77,14 @@ def answer(session):
     return session.run(None, FEED)[0][0]
 
 
-@pytest.mark.parametrize("form", ["path", "bytes"])
+@pytest.mark.parametrize("form", ["path", "bytes", "in place"])
 @pytest.mark.parametrize("cache_by", ["option", "prefix", "variable"])
 def test_tensorrt_never_serves_the_engine_of_other_weights(
     vendor, make, tmp_path, monkeypatch, cache_by, form
 ):
     def source(k):
         (tmp_path / "model.onnx").write_bytes(add(k))
-        return tmp_path / "model.onnx" if form == "path" else add(k)
+        return add(k) if form == "bytes" else tmp_path / "model.onnx"
 
     options = {"trt_engine_cache_enable": True}
     if cache_by == "prefix":
@@ -92,11 +92,11 @@ def test_tensorrt_never_serves_the_engine_of_other_weights(
     elif cache_by == "variable":
         options = {}
         monkeypatch.setenv("ORT_TENSORRT_ENGINE_CACHE_ENABLE", "1")
-    session = make(source(1), providers=[(TENSORRT, options)])
+    session = make(source(1), providers=[(TENSORRT, options)], copy_model=form != "in place")
     session.swap(source(2))
     assert answer(session) == 2
     again = make(source(1), providers=[(TENSORRT, session.get_provider_options()[TENSORRT])])
-    assert answer(again) == 1 and len(vendor.engines) == 2
+    assert answer(again) == 1 and len(vendor.engines) == 2 + (form == "in place")
     assert all(prefix.startswith("mine_") for prefix, _ in vendor.engines if cache_by == "prefix")
 
 

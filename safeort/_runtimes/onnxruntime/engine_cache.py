@@ -40,10 +40,13 @@ def identify(
     )
     chosen = tuple((name, prefixed(name, options)) for name, options in chosen)
     # A provider that is given no options reads variables instead, and a prefix would stop that.
+    # The digest then goes into the name of the file that it is shown.
     variables = [traits(name).cache_variable for name, options in chosen if not options]
-    if snapshot.copied and any(os.environ.get(name, "0") != "0" for name in variables):
-        snapshot = snapshot._replace(path=f"{digest()}.{snapshot.format}")
-    return snapshot, settings._replace(calls=calls), chosen
+    shown = snapshot
+    if any(os.environ.get(name, "0") != "0" for name in variables if name):
+        copy = snapshot if snapshot.copied else snapshot.copy()
+        shown = copy._replace(path=f"{digest()}.{snapshot.format}")
+    return shown, settings._replace(calls=calls), chosen
 
 
 def _digest(snapshot: Snapshot, settings: Settings) -> str:
