@@ -47,6 +47,11 @@ def may_use_half(target: Target, placement: Placement) -> bool:
     return asked or is_npu(target) or any(traits(name).half for name in placement.providers)
 
 
+def needs_hardware(target: Target) -> bool:
+    """Whether it is one of the choices of "auto" for which software must not stand in."""
+    return any(traits(n).automatic == given.get("device_type") for n, given in target.providers[:1])
+
+
 def compiles(target: Target) -> bool:
     """Whether even a small model may take minutes to load."""
     listed = (*target.providers[:1], *providers_in(target.calls))
