@@ -1,13 +1,18 @@
 """The ways to run a model, as openers for `measure`."""
 
+import copy
 import functools
+import pickle
+import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import numpy as np
 import onnxruntime
 
 import safeort
 
+import harness
 from measure import Contender
 
 SETTINGS = {
@@ -98,3 +103,73 @@ def process_pools(path, feed):
         "loky": executor(lambda: loky.ProcessPoolExecutor(1)),
         "pebble": pebbles,
     }
+
+
+def on_an_accelerator(path, feed):
+    """The path that a GPU's calls take, with the CPU doing the work."""
+
+    def opener(name, stack):
+        stack.enter_context(safeort.testing.fake_device("cuda"))
+        return running(feed)(load(stack, path, name, device="cuda"))
+
+    return {f"{name}, on a fake GPU": functools.partial(opener, name) for name in MODES[1:]}
+
+
+def with_a_timeout(path, feed):
+    def opener(name, stack):
+        return running(feed)(load(stack, path, name, timeout=60))
+
+    return {f"{name}, with a `timeout`": functools.partial(opener, name) for name in MODES[1:]}
+
+
+# Limits: what no library could beat.
+
+
+def native_call(path, feed):
+    def opener(_):
+        session = onnxruntime.InferenceSession(path)
+        names, options = [port.name for port in session.get_outputs()], onnxruntime.RunOptions()
+        run = session._sess.run
+        return Contender(lambda: run(names, feed, options))
+
+    return {"Limit: the native call": opener}
+
+
+def plus_a_copy(path, feed):
+    def opener(_):
+        session, copies = onnxruntime.InferenceSession(path), copy.deepcopy(feed)
+
+        def call():
+            for name, array in feed.items():
+                np.copyto(copies[name], array)
+            return session.run(None, copies)
+
+        return Contender(call)
+
+    return {"Limit: raw and one `memcpy`": opener}
+
+
+_ECHO = """
+import os, pickle, sys, onnxruntime
+session, feed = onnxruntime.InferenceSession(sys.argv[1]), pickle.load(sys.stdin.buffer)
+os.write(1, b".")
+while os.read(0, 1):
+    session.run(None, feed)
+    os.write(1, b".")
+"""
+
+
+def plus_a_round_trip(path, feed):
+    """Another process that has the feed already, is woken by one byte and answers with one."""
+
+    def opener(stack):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        child = stack.enter_context(subprocess.Popen(harness.python(_ECHO, path), **pipes))
+        pickle.dump(feed, child.stdin)
+        child.stdout.read(1)
+        answer = onnxruntime.InferenceSession(path).run(None, feed)
+        return Contender(
+            lambda: child.stdin.write(b".") + len(child.stdout.read(1)), after=lambda: answer
+        )
+
+    return {"Limit: raw and a round trip on a pipe": opener}

@@ -46,6 +46,7 @@ class Timing(NamedTuple):
     seconds: Figures
     ratios: Figures  # to the first contender
     calls: int
+    spread: float = 0  # half the width of the 95% interval of the ratio of means
 
 
 class WrongResultError(Exception):
@@ -71,8 +72,12 @@ def measure(openers, seconds, turns, tries):
 
 
 def _typical(timings):
-    seconds, ratios, calls = zip(*timings, strict=True)
-    return Timing(Figures(*np.median(seconds, 0)), Figures(*np.median(ratios, 0)), sum(calls))
+    seconds, ratios, calls, spreads = zip(*timings, strict=True)
+    # Tries differ by more than their rounds do, so the spread is the larger of the two.
+    between = 2 * np.std([each.mean for each in ratios], ddof=len(ratios) > 1)
+    spread = max(between, np.median(spreads)) / len(ratios) ** 0.5
+    typical = (Figures(*np.median(each, 0)) for each in (seconds, ratios))
+    return Timing(*typical, sum(calls), spread)
 
 
 def _interleave(contenders, seconds, turns):
@@ -99,7 +104,9 @@ def _timing(rounds, cpu, name, first):
     pairs = zip(rounds[name], rounds[first], strict=True)
     ratios = Figures(*np.divide(ours, base))
     ratios = ratios._replace(median=median(np.median(a) / np.median(b) for a, b in pairs))
-    return Timing(ours, ratios, sum(map(len, rounds[name])))
+    by_round = [a.mean() / b.mean() for a, b in zip(rounds[name], rounds[first], strict=True)]
+    spread = 2 * np.std(by_round, ddof=1) / len(by_round) ** 0.5
+    return Timing(ours, ratios, sum(map(len, rounds[name])), spread)
 
 
 def _turn(contender, turns, settle):

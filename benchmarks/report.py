@@ -28,6 +28,10 @@ def ratio(value):
     return f"{value:.2f}" if value < 10 else f"{value:.0f}"
 
 
+def with_spread(timing):
+    return f"{ratio(timing.ratios.mean)} ± {ratio(timing.spread)}"
+
+
 def megabytes(size):
     return f"{size / 1e6:,.0f} MB"
 
@@ -46,7 +50,9 @@ def comparison(title, timings):
         if timing is None:
             return ["unsupported", "", "", "", ""]
         pairs = zip(timing.seconds, timing.ratios, strict=True)
-        return [*(f"{duration(time)} ({ratio(r)})" for time, r in pairs), f"{timing.calls:,}"]
+        found = [f"{duration(time)} ({ratio(r)})" for time, r in pairs]
+        found[0] = f"{duration(timing.seconds.mean)} ({with_spread(timing)})"
+        return [*found, f"{timing.calls:,}"]
 
     COMPARED[title] = timings
     header = ["", "Mean", "Median", "p99", "CPU time", "Calls"]
@@ -63,7 +69,8 @@ def summary():
             [
                 title + name.removeprefix(heading),
                 duration(timings["Raw"].seconds.mean),
-                *map(ratio, timing.ratios),
+                with_spread(timing),
+                *map(ratio, timing.ratios[1:]),
             ]
             for title, timings in COMPARED.items()
             for name, timing in timings.items()

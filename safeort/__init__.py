@@ -3,96 +3,42 @@
     with safeort.InferenceSession("model.onnx", isolated=True) as session:
         outputs = session.run(None, {"x": x})
 
-Importing safeort imports no runtime and starts no thread.
+Importing safeort imports no runtime and starts no thread. Most of safeort itself is imported only
+when it is first used.
 """
 
 import typing as _typing
 
-from safeort._api.environment import Environment
-from safeort._api.installing import install, uninstall
-from safeort._api.onnxruntime import module as _module
-from safeort._api.onnxruntime.binding import IOBinding
-from safeort._api.onnxruntime.module import (
-    freeze_support,
-    get_available_providers,
-    get_device,
-    set_default_logger_severity,
-    set_global_thread_pool_sizes,
-)
-from safeort._api.onnxruntime.ortvalue import OrtValue
-from safeort._api.onnxruntime.port_names import Names
-from safeort._api.onnxruntime.runnable import ModelRef
-from safeort._api.onnxruntime.session import InferenceSession
-from safeort._api.options import LoraAdapter, RunOptions, SessionOptions
-from safeort._api.plugins import (
-    get_ep_devices,
-    register_execution_provider_library,
-    unregister_execution_provider_library,
-)
-from safeort._api.pool import WorkerPool
+from safeort import errors as errors
 from safeort._base import VERSION as _VERSION
-from safeort._devices.doctor import doctor
-from safeort._devices.reports import DeviceReport, devices
-from safeort._engine import shutdown as _shutdown
-from safeort._engine.events import Event, Stats
-from safeort._model.settings import ExecutionMode, ExecutionOrder, GraphOptimizationLevel
-from safeort._model.signature import ModelMetadata, NodeArg
-from safeort.errors import (
-    ClosedError,
-    DeadlineError,
-    DeviceUnavailableError,
-    EnvironmentConflictError,
-    FallbackWarning,
-    InferenceError,
-    InvalidInputError,
-    ModelLoadError,
-    MovedError,
-    OwnershipError,
-    SafeOrtError,
-    StaleHandleError,
-    SwapError,
-    UnsupportedError,
-    WorkerCrashedError,
-)
+from safeort._base import exits as _exits
 
 __version__ = _VERSION
-__all__ = [
-    "ClosedError", "DeadlineError", "DeviceReport", "DeviceUnavailableError", "Environment",
-    "EnvironmentConflictError", "Event", "ExecutionMode", "ExecutionOrder", "FallbackWarning",
-    "GraphOptimizationLevel", "IOBinding", "InferenceError", "InferenceSession",
-    "InvalidInputError", "LoraAdapter", "ModelLoadError", "ModelMetadata", "ModelRef", "MovedError",
-    "Names", "NodeArg", "OrtValue", "OwnershipError", "RunOptions", "SafeOrtError",
-    "SessionOptions", "StaleHandleError", "Stats", "SwapError", "UnsupportedError",
-    "WorkerCrashedError", "WorkerPool", "devices", "doctor", "freeze_support",
-    "get_available_providers", "get_device", "get_ep_devices", "install",
-    "register_execution_provider_library", "set_default_logger_severity",
-    "set_global_thread_pool_sizes", "uninstall", "unregister_execution_provider_library",
-]  # fmt: skip
-
-# Pickles and tracebacks name the public home of each class, which unlike the private one is fixed.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
-
 
 if _typing.TYPE_CHECKING:  # which must not see `__getattr__`, or it would accept any name
-    from safeort import errors as errors
     from safeort import openvino as openvino
     from safeort import testing as testing
-    from safeort._api.onnxruntime import forwarded
     from safeort._api.onnxruntime.forwarded import *  # noqa: F403
-
-    __all__ += forwarded.__all__
+    from safeort._api.public import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "openvino":  # statements, and not importlib, so that Nuitka can follow them
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(f"module 'safeort' has no attribute {name!r}")
+        # These are statements, and not calls of importlib, so that Nuitka can follow them.
+        from safeort._api import public
+        from safeort._api.onnxruntime import module
+
+        for each in ("__all__", *public.__all__):
+            globals().setdefault(each, getattr(public, each))
+        if name == "openvino":
             import safeort.openvino
         elif name == "testing":
-            import safeort.testing
-        else:
-            return _module.forward(name)
-        return vars(safeort)[name]
+            import safeort.testing  # noqa: F401
+        return globals()[name] if name in globals() else module.forward(name)
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})
 
 
-_shutdown.register()
+_exits.register()

@@ -6,6 +6,7 @@ The five names below are safeort's. Every other one, such as `Model`, `Tensor`, 
 
 from typing import Any as _Any
 
+from safeort._api import public as _public  # noqa: F401 - which sets the package up
 from safeort._api.openvino.compiled import CompiledModel
 from safeort._api.openvino.core import Core, compile_model
 from safeort._api.openvino.queue import AsyncInferQueue

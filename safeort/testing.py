@@ -7,6 +7,7 @@ import gc
 from collections.abc import Iterator
 from typing import NoReturn
 
+from safeort._api import public as _public  # noqa: F401 - which sets the package up
 from safeort._api.handle import Birth, Handle
 from safeort._base import arguments
 from safeort._base.raw_errors import also

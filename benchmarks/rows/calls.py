@@ -15,13 +15,15 @@ def plain(path, feed):
     return contenders.sessions(path, contenders.running(feed), contenders.WITH_NOISE)
 
 
-def beside_process_pools(path, feed):
-    return plain(path, feed) | contenders.process_pools(path, feed)
+def beside_process_pools(path, feed, *more):
+    ways = (plain, *more, contenders.plus_a_round_trip, contenders.process_pools)
+    return {name: opener for way in ways for name, opener in way(path, feed).items()}
 
 
-@row("tiny", 14)
+@row("tiny", 25)
 def tiny(budget):
-    budget.compare("Relu, 16 floats", beside_process_pools(*networks.relu()))
+    ways = contenders.with_a_timeout, contenders.on_an_accelerator, contenders.native_call
+    budget.compare("Relu, 16 floats", beside_process_pools(*networks.relu(), *ways))
 
 
 @row("tiny-openvino", 6)
@@ -29,14 +31,14 @@ def tiny_on_openvino(budget):
     budget.compare("Relu, 16 floats, on OpenVINO", contenders.on_openvino(*networks.relu()))
 
 
-@row("minilm", 20)
+@row("minilm", 80)
 def minilm(budget):
-    budget.compare("MiniLM, 32 tokens", beside_process_pools(*networks.minilm()))
+    budget.compare("MiniLM, 32 tokens", beside_process_pools(*networks.minilm()), tries=5)
 
 
-@row("image", 24)
+@row("image", 60)
 def image(budget):
-    budget.compare("Image network", beside_process_pools(*networks.image_network()))
+    budget.compare("Image network", beside_process_pools(*networks.image_network()), tries=5)
 
 
 @row("image-paced", 6)
@@ -51,6 +53,7 @@ def paced(budget):
 def frame(budget):
     path, feed = networks.relu(FRAME)
     openers = plain(path, feed) | contenders.from_empty(path, feed)
+    openers |= contenders.plus_a_copy(path, feed)
     budget.compare("Relu, 720p frame (11 MB)", openers | contenders.process_pools(path, feed))
 
 

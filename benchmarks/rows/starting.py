@@ -26,13 +26,6 @@ sys.stdout.flush()
 sys.stdin.read()
 """
 
-IMPORT = """
-import time, numpy
-start = time.perf_counter()
-import safeort
-print(time.perf_counter() - start)
-"""
-
 LAUNCH = """
 import sys, time, warnings, onnxruntime, safeort
 warnings.simplefilter("ignore")
@@ -125,10 +118,24 @@ def worker_memory(budget):
     report.table("Resident memory", ["", "A worker", "A raw process"], lines)
 
 
-@row("import", 2)
+@row("import", 10)
 def importing(budget):
-    took = median(numbers(IMPORT)[0] for _ in budget.rounds())
-    report.table("Importing", ["", "Median"], [["safeort, after numpy", report.duration(took)]])
+    """Whole processes. safeort imports most of itself on first use, so that is shown too."""
+
+    def process(code):
+        def run():
+            subprocess.check_call(harness.python(code))
+
+        return lambda _: Contender(run, tuple, lambda: [np.zeros(1)])
+
+    openers = {
+        "Raw": process("import numpy"),
+        "`import numpy, safeort`": process("import numpy, safeort"),
+        "And `safeort.InferenceSession`": process(
+            "import numpy; from safeort import InferenceSession"
+        ),
+    }
+    budget.compare("Importing, where Raw is `import numpy`", openers, Turns(calls=1), tries=1)
 
 
 @row("verdict", 4)

@@ -78,13 +78,13 @@ def run_async(
     def done(results: object, error: BaseException | None) -> None:
         callback(results or [], user_data, "" if error is None else str(error))
 
-    submit(slot, _copied(names, feed), control_for(options, None, slot.current.model.plan), done)
+    submit(slot, _copied(names, feed), control_for(options, None, slot.current.model.timeout), done)
 
 
 async def arun(
     slot: Slot, names: Sequence[str] | None, feed: Feed, options: object, timeout: object
 ) -> list[Any]:
-    control = control_for(options, timeout, slot.current.model.plan)
+    control = control_for(options, timeout, slot.current.model.timeout)
     pending = awaiting.pending()
     started = submit(slot, _copied(names, feed), control, pending.settle)
     try:

@@ -177,10 +177,13 @@ def revise(plan: Plan, given: Mapping[str, object]) -> Plan:
     )
 
 
-def control_for(run_options: object, timeout: object, plan: Plan) -> Control:
-    """`timeout` overrides the session's; infinity lifts it."""
-    limit = plan.timeout if timeout is None else arguments.seconds("timeout", timeout, zero=True)
+def control_for(run_options: object, timeout: object, limit: float | None) -> Control:
+    """`timeout` overrides the session's `limit`; infinity lifts it."""
+    if timeout is not None:
+        limit = arguments.seconds("timeout", timeout, zero=True)
     control = Control(limit)
+    if run_options is None:
+        return control
     if isinstance(run_options, RunOptions):
         record = run_options._safeort_live()
         control.options = record.settings
@@ -192,6 +195,6 @@ def control_for(run_options: object, timeout: object, plan: Plan) -> Control:
                 "their `terminate`, and stop every run that shares them. Use safeort.RunOptions."
             )
         control.raw = run_options
-    elif run_options is not None:
+    else:
         raise TypeError(f"run_options must be a RunOptions, not {run_options!r:.100}")
     return control

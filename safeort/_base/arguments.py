@@ -9,6 +9,8 @@ import operator
 from collections.abc import Collection, Iterable
 from typing import Any
 
+_REAL = (float, int, numbers.Real)  # the first two are quick to test for
+
 
 def nearest(name: object, known: Iterable[str]) -> str | None:
     import difflib
@@ -41,7 +43,7 @@ def seconds(name: str, value: object, *, zero: bool = False) -> float | None:
     """A duration, or None for no limit."""
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, _REAL):
         raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
     duration = float(value)
     if not (duration > 0 or (zero and duration == 0)):

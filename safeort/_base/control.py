@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from time import perf_counter as clock
 from typing import Any, Literal, TypeVar
 
 from safeort._base import sync, timers
@@ -67,7 +68,7 @@ class Control:
 
     def __init__(self, timeout: float | None = None, what: Literal["run", "load"] = "run") -> None:
         self.timeout = timeout
-        self.deadline = sync.deadline_in(timeout)
+        self.deadline = None if timeout is None else clock() + timeout
         self.what = what
         self.options: Any = None
         self.raw: Any = None
@@ -125,21 +126,28 @@ class Control:
 
     def guard(self, hook: Callable[[], object], call: Callable[..., T], *args: object) -> T:
         """Make a blocking native call, which `hook` interrupts from another thread."""
-        timer = None
+        pending = None
         try:
             self._hook = hook
-            self.check()
             if self.raw is not None or self._stopwatch or self.parent:
+                self.check()
                 timers.after(sync.SLICE, self._poll)
+            elif self.reason is not None:
+                self.check()
             elif self.deadline is not None:
-                timer = timers.Timer(self.deadline, lambda: self.stop("deadline"))
+                pending = timers.watch(self, self.deadline)
             return call(*args)
         finally:
             self._hook = None  # before anything that can be interrupted
-            with self._lock:
-                pass  # for a hook that is firing
-            if timer is not None:
-                timer.cancel()
+            if pending is not None:
+                pending.pop(self, None)
+            if self.reason is not None:  # which `stop` sets before it looks for the hook
+                with self._lock:
+                    pass  # for a hook that is firing
+
+    def action(self) -> None:
+        """For `timers.watch`."""
+        self.stop("deadline")
 
     def _poll(self) -> None:
         if self._hook is not None and self.stopped():

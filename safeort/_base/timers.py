@@ -5,12 +5,27 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from safeort._base import sync
 from safeort._base.logs import log
 
 _LONGEST_PAUSE = 0.5  # of a process that is awake, and whose waits are cut into slices
 _LINGER = 1.0  # so that a stream of timed runs doesn't start a thread for each
+
+
+class Due(Protocol):
+    @property
+    def action(self) -> Callable[[], object]: ...
+
+
+def watch(item: Due, when: float) -> dict[Due, float]:
+    """Call `item.action` at `when`, unless the item has left the dict that this returns."""
+    clock = _clock
+    clock.pending[item] = when
+    if when < clock.next_wake:
+        clock.nudge()
+    return clock.pending
 
 
 class Timer:
@@ -20,10 +35,7 @@ class Timer:
 
     def __init__(self, when: float, action: Callable[[], object]) -> None:
         self.action = action
-        clock = _clock
-        clock.pending[self] = when
-        if when < clock.next_wake:
-            clock.nudge()
+        watch(self, when)
 
     def cancel(self) -> None:
         _clock.pending.pop(self, None)
@@ -61,7 +73,7 @@ def rest() -> None:
 
 class _Clock:
     def __init__(self) -> None:
-        self.pending: dict[Timer, float] = {}
+        self.pending: dict[Due, float] = {}
         self.next_wake = math.inf  # infinite unless the thread is asleep
         self.wakeups = sync.Queue[bool]()
         self.thread: sync.Thread | None = None
@@ -98,7 +110,7 @@ class _Clock:
                 linger = False
 
 
-def _fire(timer: Timer) -> None:
+def _fire(timer: Due) -> None:
     try:
         timer.action()
     except Exception:  # such as "can't start new thread": the other timers must still fire

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from safeort._api import public  # noqa: F401 - which sets the package up
 from safeort._base import VERSION
 from safeort._cli import bench, doctor, execute, run
 from safeort._cli.common import UsageError

@@ -9,7 +9,6 @@ can lose the lock by closing its descriptors, so the file also says which proces
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
 import os
@@ -17,7 +16,7 @@ import sys
 import time
 from typing import Any
 
-from safeort._base import sync
+from safeort._base import exits, sync
 from safeort._devices import fingerprint, store
 from safeort._model.recipe import Recipe, Target, providers_in
 from safeort._system import start_time
@@ -225,4 +224,4 @@ def _at_exit() -> None:
 
 sync.after_fork(_after_fork)
 # Before the handler that frees the models is registered, so after it at exit: a crash there counts.
-atexit.register(_at_exit)
+exits.handlers.append(_at_exit)

@@ -55,13 +55,13 @@ class Gate:
             if self._abandoned:
                 self._free_if_idle(True)
 
-    def run(self, names: object, feed: object) -> Any:
+    def run(self, names: object, feed: object, control: object) -> Any:
         """`enter` for a plain run, spelled out: each call and object is 3% of a tiny one."""
         pins, pin = self._pins, object()
         try:
             pins[pin] = get_ident()
             backend = self.open
-            return SHUT if backend is None else backend.run(names, feed, None)
+            return SHUT if backend is None else backend.run(names, feed, control)
         finally:
             pins.pop(pin, None)
             if self._abandoned:

@@ -71,7 +71,7 @@ class Model:
         self.signature: Signature | None = None
         self.placement: Placement | None = None  # None while it isn't known where it will run
         self.device, self.in_worker, self.stateful = "", recipe.plan.isolated, False
-        self.plain = False  # a run needs nothing but the gate
+        self.plain = False  # it has been loaded, and a run needs nothing but the gate
         # These are for `report` alone.
         self._state, self._history = State.DORMANT, policy.History()
         self._number, self._runs_seen, self._struck_at = next(_numbers), 0, 0.0
@@ -233,7 +233,7 @@ class Model:
         moved, placement = standing is not self.admission.standings.current, backend.placement
         self.placement, self.device, self.stateful = placement, placement.device, placement.stateful
         self.signature = self.signature or backend.signature
-        self.plain = self.timeout is None and not self.stateful
+        self.plain = not self.stateful
         self.token = None if self.stateful else self.token
         self.admission.serve(admitted.candidate)
         for skip in admitted.skips:

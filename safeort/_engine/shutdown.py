@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
-
-from safeort._base import forks, sync
+from safeort._base import exits, forks, sync
 from safeort._engine.admission.loader import Loads
 from safeort._engine.gate import CANCEL_GRACE
 from safeort._engine.lease import Ending
@@ -49,6 +47,5 @@ def _in_forked_child() -> None:
 
 
 def register() -> None:
-    """At import, so that the exit handlers that users register later can still use sessions."""
-    atexit.register(_at_exit)
+    exits.handlers.append(_at_exit)
     sync.after_fork(_in_forked_child)

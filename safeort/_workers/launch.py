@@ -17,7 +17,6 @@ MARKER = "SAFEORT_WORKER"
 _BOOTSTRAP = f"""
 import json, os, sys
 from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec
 config = json.loads(os.environ[{MARKER!r}])
 sys.path[:] = config["path"]
 class Pinned:
@@ -26,15 +25,6 @@ class Pinned:
         folder = config["pinned"].get(name)
         return PathFinder.find_spec(name, [folder]) if folder else None
 sys.meta_path.insert(0, Pinned)
-# safeort's public half, which a worker has no time for, is imported only if something asks for it.
-package = sys.modules["safeort"] = module_from_spec(find_spec("safeort"))
-def complete(name):
-    if name.startswith("_") and name not in ("__all__", "__version__") or name == "errors":
-        raise AttributeError(name)
-    del package.__getattr__
-    package.__spec__.loader.exec_module(package)
-    return getattr(package, name)
-package.__getattr__ = complete
 from safeort._workers.worker.server import main
 main()
 """

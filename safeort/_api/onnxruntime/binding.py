@@ -75,7 +75,7 @@ class BindingRecord:
     def run(self, run_options: object) -> None:
         model, control = self.generation.model, self._plain
         if run_options is not None or model.timeout is not None or control.alone:
-            control = control_for(run_options, None, model.plan)
+            control = control_for(run_options, None, model.timeout)
             control.companion = self._plain.companion
         locked(self.lock, control.check, self._run, control)
 

@@ -64,7 +64,7 @@ class OnnxRuntimeMethods(Runnable[Slot]):
         held = slot.borrow(queued=True)  # so that the names and the run are of one model
         try:
             names = Feeds(slot.read(lambda _: held.signature())).check_output_names(output_names)
-            control = control_for(run_options, None, held.model.plan)
+            control = control_for(run_options, None, held.model.timeout)
             results = held.perform(Run.into(dict.fromkeys(names), input_dict_ort_values), control)
         finally:
             try:

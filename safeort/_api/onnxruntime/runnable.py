@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from time import perf_counter as clock
 from typing import Any, Protocol, TypeVar
 
 from safeort._api.handle import Handle, Resource, shadowable
 from safeort._api.keywords import control_for
 from safeort._api.onnxruntime.port_names import Names
-from safeort._base import finalizers, sync
+from safeort._base import finalizers, forks, sync
 from safeort._base.control import Control
 from safeort._engine.calls import Call, Run
 from safeort._engine.gate import SHUT
@@ -49,18 +51,23 @@ class Runnable(Handle[S]):
         model = generation.model
         control = None
         if run_options is not None or timeout is not None or model.timeout is not None:
-            control = control_for(run_options, timeout, model.plan)
-        elif model.plain and generation.ending is None and type(output_names) is not Names:
+            forks.notice()
+            control = control_for(run_options, timeout, model.timeout)
+            due = control.deadline or math.inf
+        if model.plain and generation.ending is None and type(output_names) is not Names:
             # The first turn of Lease.perform, spelled out: each call is 3% of a tiny run.
             gate = model.gate
             try:
-                results: list[Any] = gate.run(output_names, input_feed)
-            except SafeOrtError as error:
-                results = generation.perform(Run(output_names, input_feed), None, (gate, error))
-            else:
+                if control is not None and (run_options is not None or clock() >= due):
+                    control.check()
+                results: list[Any] = gate.run(output_names, input_feed, control)
                 if results is not SHUT:
                     gate.runs += 1
+                    if control is not None and clock() >= due:
+                        control.check()  # a late result is still late
                     generation.reporter.runs += 1
+            except SafeOrtError as error:
+                results = generation.perform(Run(output_names, input_feed), control, (gate, error))
             if results is not SHUT:
                 return results
         names = list(output_names) if type(output_names) is Names else output_names

@@ -12,6 +12,7 @@ and where each is kept:
 
 from __future__ import annotations
 
+import functools
 import re
 import weakref
 from collections.abc import Callable, Sequence
@@ -75,9 +76,9 @@ class OnnxRuntimeBackend(Backend):
         self._on_cpu = set(session.get_providers()) <= set(DRIVERLESS)
         this = weakref.proxy(self)  # a cycle would keep the session until the collector runs
         self._reach = locality.Reach(session.get_providers(), lambda value: this._owns(value))
-        self._private: dict[
-            Control, RunOptions
-        ] = {}  # the native options of the other runs in flight
+        # The native options of the other runs in flight, and those that such runs have left clean.
+        self._private: dict[Control, RunOptions] = {}
+        self._spares: list[tuple[RunOptions, Callable[[], object]]] = []
         self._bindings: Companions[NativeBinding] = Companions()
         meta = session.get_modelmeta()
         self.signature = Signature(
@@ -241,15 +242,22 @@ class OnnxRuntimeBackend(Backend):
     def _controlled(self, control: Control, call: Callable[..., T], *given: object) -> T:
         if control.raw is not None:
             return self._with_callers_options(control, call, *given)
-        run_options = native_options.run_options(control.options, quiet=control.quiet)
+        ordinary = control.options is None and not control.quiet
+        try:
+            run_options, stop = (self._spares if ordinary else []).pop()
+        except IndexError:
+            run_options = native_options.run_options(control.options, quiet=control.quiet)
+            stop = functools.partial(setattr, run_options, "terminate", True)
         try:
             self._private[control] = run_options
-            self._closing.check()
-            return control.guard(
-                lambda: setattr(run_options, "terminate", True), call, *given, run_options
-            )
+            if self._closing.reason is not None:
+                self._closing.check()
+            result = control.guard(stop, call, *given, run_options)
         finally:
             self._private.pop(control, None)
+        if ordinary and control.reason is None:  # so only a close can have set `terminate`
+            self._spares.append((run_options, stop))
+        return result
 
     def _with_callers_options(self, control: Control, call: Callable[..., T], *given: object) -> T:
         """Their `terminate` is the only way to cancel the run, and other sessions may share it. So
