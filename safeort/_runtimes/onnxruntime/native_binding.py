@@ -6,7 +6,7 @@ That is what makes a bound run cheap, and graph capture depends on it.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numpy import ndarray
@@ -14,6 +14,8 @@ from numpy import ndarray
 from safeort._base import sync, vendors
 from safeort._model import values
 from safeort._model.values import (
+    SMALL,
+    Array,
     Feed,
     Inputs,
     OnDevice,
@@ -65,6 +67,9 @@ class NativeBinding:
         self._addresses: dict[str, int] = {}  # of the outputs that have a place
         self._settled: tuple[object, object] | None = None  # the arguments that need no binding
         self._handed_out = False  # some output's memory is the caller's now
+        # Until it is bound again, an output keeps its memory. These are the views of all that have
+        # no place, by position, if each is small enough to be copied.
+        self._views: dict[int, Array] | None = None
         self._latest: weakref.ref[Results] | None = None
         self._lock = sync.Lock()
 
@@ -144,7 +149,7 @@ class NativeBinding:
         return not isinstance(value, Packed)
 
     def _bind_outputs(self, outputs: Places) -> None:
-        binding, bound, self._handed_out = self._binding, self._outputs, False
+        binding, bound, self._handed_out, self._views = self._binding, self._outputs, False, None
         if bound and list(bound) != list(outputs):
             binding.clear_binding_outputs()
             bound.clear()
@@ -175,8 +180,13 @@ class NativeBinding:
             bound[name] = place
 
     def _fetch(self) -> list[Value]:
+        if self._views is not None:
+            again: list[Value] = list(self._outputs.values())
+            for index, view in self._views.items():
+                again[index] = view.copy()
+            return again
         results: list[Value] = []
-        natives, addresses = self._direct.get_outputs(), self._addresses
+        natives, addresses, views = self._direct.get_outputs(), self._addresses, {}
         for index, (name, place) in enumerate(self._outputs.items()):
             # An output that is also an input comes back as that input, whatever was bound to it.
             if name in addresses and (
@@ -187,6 +197,8 @@ class NativeBinding:
             native = natives[index]
             result = values.content_of(native, keep_alive=False)  # a view would keep the session
             if isinstance(result, ndarray) and result.nbytes <= self._copy_limit:
+                if self._settled and result.ctypes.data == native.data_ptr():
+                    views[index] = result
                 result = result.copy()
             else:
                 self._handed_out = True
@@ -194,6 +206,9 @@ class NativeBinding:
                 wrap = vendors.onnxruntime_wrappers().OrtValue
                 result = self._keep(wrap(native) if self._native else native)
             results.append(result)
+        # A larger limit means that some output is an input, which a run replaces and doesn't fill.
+        if self._on_cpu and self._irregular.isdisjoint(self._outputs) and self._copy_limit <= SMALL:
+            self._views = views if views and len(views) + len(addresses) == len(results) else None
         return results
 
     def fetch(self, results: Results) -> list[Value]:
@@ -208,6 +223,7 @@ class NativeBinding:
             if self._latest and (latest := self._latest()) is not None and latest.fetched is None:
                 latest.fetched = self._fetch()
             self._latest = self._settled = self._binding = self._direct = self._session = None
+            self._views = None
             self._natives = {}
 
 
@@ -220,6 +236,9 @@ class Results(Sequence[Value]):
 
     def __getitem__(self, index: Any) -> Any:
         return self._binding.fetch(self)[index]
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self._binding.fetch(self))
 
     def __len__(self) -> int:
         return len(self._binding.fetch(self))

@@ -126,6 +126,7 @@ class PreparedCall:
             for result, place in zip(results, places.values(), strict=True):
                 if place is not None and result is not place:
                     return False
+        results = list(results) if self._small else results
         for index, view, shape in self._small:
             result = results[index]
             if type(result) is not ndarray or result.shape != shape:
