@@ -27,7 +27,7 @@ from safeort.errors import UnsupportedError
 Providers = tuple[tuple[str, dict[str, str]], ...]
 
 # Calls that change a loaded session, and so must be made again whenever it is loaded again.
-SETUP_CALLS = ("set_ep_dynamic_options", "set_tuning_results")
+SETUP_CALLS = ("set_ep_dynamic_options", "set_tuning_results", "set_property")
 
 
 class PoolSettings(NamedTuple):
@@ -75,7 +75,7 @@ class Plan(NamedTuple):
 
     def after_call(self, method: str, arguments: tuple[Any, ...]) -> "Plan":
         setup = dict(self.setup)
-        if method == "set_ep_dynamic_options" and method in setup:
+        if method in ("set_ep_dynamic_options", "set_property") and method in setup:
             arguments = (setup[method][0] | arguments[0],)
         return self._replace(setup=tuple((setup | {method: arguments}).items()))
 

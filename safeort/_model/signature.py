@@ -15,6 +15,8 @@ _ELEMENTS = """
     float4e2m1 float8e8m0 uint2 int2 float6e2m3 float6e3m2
 """
 ELEMENT_NAMES = dict(enumerate(_ELEMENTS.split()))
+# Only OpenVINO has these. Their numbers are negative, so that ONNX will never use them.
+ELEMENT_NAMES |= {-1: "uint1", -2: "uint3", -3: "uint6", -4: "normalfloat4"}
 ELEMENT_NUMBERS = {name: number for number, name in ELEMENT_NAMES.items()}
 
 # The element types that numpy has.

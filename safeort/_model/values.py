@@ -93,7 +93,7 @@ class Adapter:
 
 def element_number(element_type: Any) -> int:
     """The ONNX number of a type that is given as one, or as a numpy type."""
-    if isinstance(element_type, int) and 0 < element_type < len(ELEMENT_NAMES):
+    if isinstance(element_type, int) and element_type > 0 and element_type in ELEMENT_NAMES:
         return element_type
     dtype = np.dtype(object if np.dtype(element_type).kind in "US" else element_type)
     for name, candidate in DTYPES.items():
@@ -108,7 +108,9 @@ def byte_size(element_type: int, shape: tuple[int, ...]) -> int:
     name = ELEMENT_NAMES[element_type]
     if name in DTYPES:
         return math.prod(shape) * DTYPES[name].itemsize
-    bits = next(bits for bits in (16, 8, 6, 4, 2) if f"t{bits}" in name)  # bfloat16, int4, ...
+    bits = next(
+        bits for bits in (16, 8, 6, 4, 3, 2, 1) if f"t{bits}" in name
+    )  # bfloat16, int4, ...
     return (math.prod(shape) * bits + 7) // 8
 
 

@@ -58,8 +58,13 @@ def inference_error(message: str) -> InferenceError:
     return also(InferenceError, message, "RuntimeError")
 
 
-def invalid(message: str, *raw: str) -> InvalidInputError:
-    return also(InvalidInputError, message, *raw, "RuntimeError")
+def with_wording(message: str, theirs: str) -> str:
+    """Programs match on OpenVINO's messages, so ours ends with the one that it stands for."""
+    return f"{message}\nOpenVINO: {theirs}" if theirs else message
+
+
+def invalid(message: str, *raw: str, theirs: str = "") -> InvalidInputError:
+    return also(InvalidInputError, with_wording(message, theirs), *raw, "RuntimeError")
 
 
 def unsupported(message: str) -> UnsupportedError:

@@ -18,9 +18,10 @@ from safeort._api.openvino.base import (
 from safeort._api.openvino.conversion import ModelPorts
 from safeort._api.openvino.ports import Ports
 from safeort._api.openvino.request import InferRequest, open_request
+from safeort._api.openvino.runner import LastRun
 from safeort._api.openvino.states import States, VariableState
-from safeort._base import vendors
-from safeort._base.control import Companion
+from safeort._base import sync, vendors
+from safeort._base.control import Companion, locked
 from safeort._engine.lease import Lease
 from safeort._engine.slot import Slot
 from safeort._runtimes.openvino import properties
@@ -38,6 +39,8 @@ class CompiledModel(OpenVinoHandle[Slot]):
     _safeort_ports: ModelPorts
     _safeort_state: Companion | None = None  # for calls on a stateful model itself
     _safeort_states: States
+    _safeort_last: LastRun | None = None  # the inputs and outputs of the last such call
+    _safeort_request: InferRequest | None = None  # behind `_infer_request`
 
     def __init__(self, other: CompiledModel, weights: bytes | None = None) -> None:
         if not isinstance(other, CompiledModel):
@@ -51,6 +54,26 @@ class CompiledModel(OpenVinoHandle[Slot]):
     def _safeort_begin_state(self, stateful: bool) -> None:
         state = self._safeort_state = Companion(own_state=True) if stateful else None
         self._safeort_states = States(functools.partial(invoke, self._safeort_resource, state))
+        self._safeort_turn = sync.Lock()
+
+    @property
+    def _infer_request(self) -> InferRequest | None:
+        """The request that OpenVINO's own class makes for its calls, which NNCF reads and sets.
+
+        Calls use none until somebody has done that, so that they can run at the same time.
+        """
+        if self._safeort_request is None and self._safeort_last is not None and not self.closed:
+            request = self.create_infer_request()
+            runner = request._safeort_live()
+            runner.take_over(self._safeort_state, self._safeort_states, self._safeort_last)
+            self._infer_request = request
+        return self._safeort_request
+
+    @_infer_request.setter
+    def _infer_request(self, request: InferRequest | None) -> None:
+        if request is None:
+            self._safeort_begin_state(self._safeort_state is not None)
+        self._safeort_request, self._safeort_last = request, None
 
     def _safeort_describe(self, resource: Slot) -> str:
         model = resource.current.model
@@ -66,14 +89,18 @@ class CompiledModel(OpenVinoHandle[Slot]):
     ) -> Any:
         """Run the model, and return an `OVDict` of arrays that are yours to keep."""
         slot, ports = self._safeort_live(), self._safeort_ports
-        given = conversion.gather(ports.inputs, inputs)
-        if len(given) < len(ports.inputs.natives):
+        if (request := self._safeort_request) is not None:
+            infer = functools.partial(request.infer, decode_strings=decode_strings)
+            return locked(self._safeort_turn, self._safeort_live, infer, inputs, share_inputs)
+        given, last = conversion.gather(ports.inputs, inputs), self._safeort_last
+        if len(given) < len(ports.inputs.natives) and (given or (last and last[0])):
             conversion.require(ports.inputs, given)
         state = self._safeort_state
         if state is not None:
             self._safeort_states.before_run()
         control = None if state is None else control_for(slot.current.model.timeout, state)
-        outputs = perform(slot, ports.call(given, {}), control)
+        outputs = perform(slot, ports.call(given or ports.warm_up(), {}), control)
+        self._safeort_last = given, outputs
         return conversion.results_of(ports.outputs, outputs, decode_strings)
 
     def infer_new_request(self, inputs: object = None) -> Any:
@@ -107,13 +134,18 @@ class CompiledModel(OpenVinoHandle[Slot]):
 
     def query_state(self) -> list[VariableState]:
         """The variables of the state that calling the model itself uses."""
-        self._safeort_live()
-        return self._safeort_states.query(self)
+        return self._safeort_current_states().query(self)
 
     def reset_state(self) -> None:
         """Clear the state that calling the model itself uses."""
+        self._safeort_current_states().reset()
+
+    def _safeort_current_states(self) -> States:
         self._safeort_live()
-        self._safeort_states.reset()
+        if self._safeort_request is not None:
+            return self._safeort_request._safeort_live().states
+        self._safeort_last = self._safeort_last or ({}, [])  # which counts as a first use
+        return self._safeort_states
 
     def get_property(self, property: str) -> Any:
         """One of the compiled model's properties."""
@@ -122,10 +154,17 @@ class CompiledModel(OpenVinoHandle[Slot]):
     def set_property(self, properties: Mapping[str, object] | tuple[str, object]) -> None:
         """Change properties, where the device allows that."""
         given = dict([properties] if isinstance(properties, tuple) else properties)
-        self._safeort_invoke("set_property", plain(given))
+        settings = {str(name): plain(value) for name, value in given.items()}
+        self._safeort_invoke("set_property", settings)
+        model = self._safeort_live().current.model
+        model.replan(model.plan.after_call("set_property", (settings,)))  # for any later load
 
     def export_model(self, model_stream: io.BytesIO | None = None) -> io.BytesIO | None:
         """The model in the form that `Core.import_model` takes, or else write that to a stream."""
+        if not (model_stream is None or hasattr(model_stream, "write")):
+            raise TypeError(
+                f"`model_stream` must be an io.BytesIO object, not {model_stream!r:.100}"
+            )
         exported = self._safeort_invoke("export_model")
         if model_stream is None:
             return io.BytesIO(exported)

@@ -60,6 +60,10 @@ class ModelPorts:
             return Run(None, feed)
         return Run.into({p.name: offers.get(i) for i, p in enumerate(self.outputs.declared)}, feed)
 
+    def warm_up(self) -> dict[int, Input]:
+        """The inputs of a run that is made before any have been given."""
+        return {index: blank(self.inputs, index) for index in range(len(self.inputs.natives))}
+
 
 def gather(ports: Ports, inputs: object) -> dict[int, Tensor | Array | Packed]:
     """By index, each input as the Tensor that was given, or as a value of the port's type."""
@@ -74,8 +78,13 @@ def gather(ports: Ports, inputs: object) -> dict[int, Tensor | Array | Packed]:
         pairs = inputs.items()
     elif isinstance(inputs, list | tuple) and not (len(ports.natives) == 1 and _is_data(inputs)):
         pairs = enumerate(inputs)
+    elif isinstance(inputs, Tensor | str | bytes | int | float) or hasattr(inputs, "__array__"):
+        pairs = [(ports.index(), inputs)]
+    elif len(ports.natives) == 1:  # numpy may yet make an array of it
+        pairs = [(0, inputs)]
     else:
-        pairs = [(None, inputs)]
+        message = f"Pass a dict or a list of inputs, not {type(inputs).__name__}. {ports.hint()}"
+        raise invalid(message, "TypeError", theirs=_incompatible(inputs))
     gathered: dict[int, Tensor | Array | Packed] = {}
     for key, value in pairs:
         index = ports.index(key)
@@ -94,7 +103,11 @@ def check_tensor(ports: Ports, index: int, tensor: object) -> Tensor:
         raise invalid(f"{name!r} takes an openvino.Tensor here, not {kind}.", "TypeError")
     if tensor.element_type != ports.types[index]:
         expected, got = ports.types[index].get_type_name(), tensor.element_type.get_type_name()
-        raise invalid(f"The {ports.kind} {name!r} is of type {expected}, but the tensor is {got}.")
+        raise invalid(
+            f"The {ports.kind} {name!r} is of type {expected}, but the tensor is {got}.",
+            theirs=f"ParameterMismatch: Failed to set tensor for {ports.kind} with precision: "
+            f"{got}, since the model {ports.kind} tensor precision is: {expected}",
+        )
     if ports.kind == "input" or ports.shapes[index].is_static:
         _check_shape(ports, index, tuple(tensor.shape))
     return tensor
@@ -109,6 +122,16 @@ def require(ports: Ports, present: Iterable[int]) -> None:
             f"Required inputs ({names}) are missing. Pass every input. For one that stays the same "
             "from call to call, use an InferRequest and its set_tensor()."
         )
+
+
+def blank(ports: Ports, index: int) -> Tensor:
+    """A tensor of zeros. As in OpenVINO, a free dimension is 0."""
+    shape = ports.shapes[index]
+    sizes = [d.get_length() if d.is_static else 0 for d in shape] if shape.rank.is_static else [0]
+    tensor = Tensor(ports.types[index], sizes)
+    if ports.elements[index] != "string":
+        np.copyto(tensor.data, np.zeros((), tensor.data.dtype))
+    return tensor
 
 
 def _feed_of(ports: Ports, given: Mapping[int, Input]) -> Feed:
@@ -167,7 +190,13 @@ def _check_shape(ports: Ports, index: int, shape: tuple[int, ...]) -> None:
     if not port.shape and (not ports.shapes[index].rank.is_static or math.prod(shape) == 1):
         return
     if problem := shape_problem(port, shape):
-        raise invalid(problem[0])
+        theirs = f"Can't set the {ports.kind} tensor with index: {index}, because the shapes are "
+        theirs += f"incompatible. The {ports.kind} tensor size is not equal to the model "
+        raise invalid(problem[0], theirs=f"{theirs}{ports.kind} type.")
+
+
+def _incompatible(value: object) -> str:
+    return f"Incompatible inputs of type: {type(value)}"
 
 
 def _convert(ports: Ports, index: int, value: object) -> Array | Packed:
@@ -180,10 +209,12 @@ def _convert(ports: Ports, index: int, value: object) -> Array | Packed:
         if array.dtype.hasobject and element != "string":  # it may hold numbers
             array = np.array(array.tolist())
     except ValueError as error:
-        raise invalid(f"The input {port.name!r} makes no array: {error}") from None
+        raise invalid(f"The input {port.name!r} makes no array: {error}", "ValueError") from None
     if array.dtype.kind not in ("OSUT" if element == "string" else "biuf"):
         got = array.dtype if isinstance(value, ndarray) else type(value).__name__
-        raise invalid(f"The input {port.name!r} is a {port.type}; got {got}.", "TypeError")
+        raw = ["TypeError", "ValueError"] if array.dtype.kind in "SU" else ["TypeError"]
+        message = f"The input {port.name!r} is a {port.type}; got {got}."
+        raise invalid(message, *raw, theirs=_incompatible(value))
     if not array.ndim:  # a number will do for any shape that holds one
         array = array.reshape((1,) * len(port.shape))
     if element == "string":

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeGuard
 from safeort import _runtimes
 from safeort._api import environment
 from safeort._api.keywords import CORE_KEYWORDS, revise
-from safeort._api.openvino.base import invalid, runtime_errors, unsupported
+from safeort._api.openvino.base import invalid, runtime_errors, unsupported, with_wording
 from safeort._api.openvino.compiled import CompiledModel, open_compiled
 from safeort._api.openvino.devices import VIRTUAL, Choice, Devices, is_fake
 from safeort._base import arguments, vendors
@@ -23,9 +23,10 @@ from safeort._model.recipe import Plan, Recipe, Target
 from safeort._model.settings import Calls, Settings
 from safeort._runtimes import inheritance
 from safeort._runtimes.openvino import compiling, core, properties
-from safeort.errors import ModelLoadError
+from safeort.errors import DeviceUnavailableError, ModelLoadError
 
 _QUERY_TIMEOUT = 60.0
+_GIVE_A_PATH = "Please provide valid model's path either as a string, bytes or pathlib.Path."
 _Config = Mapping[str, object] | None
 
 
@@ -139,12 +140,21 @@ class Core:
         """Compile a path, or an `openvino.Model` as it stands. The default device is AUTO."""
         choice, settled = self._safeort_choose(device_name, config)
         plan = self._safeort_plan_for("compile_model", choice, settled)
+        if weights is None and isinstance(model, bytes) and os.path.isfile(model):
+            model = os.fsdecode(model)
         if weights is None and _is_onnx_or_ir(model):
-            return self._safeort_open(_capture(model, plan))
+            return self._safeort_open(_capture(model, plan), choice)
         if isinstance(model, str) and weights is not None:  # the text of an IR, and not a path
             model = model.encode()
-        graph: Any = model if in_memory.is_model(model) else self.read_model(model, weights)
-        return self._safeort_open(Recipe.capture(graph, plan._replace(copy_model=False)))
+        try:
+            graph: Any = model if in_memory.is_model(model) else self.read_model(model, weights)
+        except TypeError as error:
+            message = f"compile_model() takes a path or an openvino.Model. {error}"
+            message = with_wording(
+                message, f"Path: '{model!s:.100}' does not exist. {_GIVE_A_PATH}"
+            )
+            raise also(ModelLoadError, message, "TypeError", "RuntimeError") from None
+        return self._safeort_open(Recipe.capture(graph, plan._replace(copy_model=False)), choice)
 
     def import_model(
         self, model_stream: object, device_name: str, config: _Config = None
@@ -159,9 +169,8 @@ class Core:
             raise TypeError(f"import_model() takes bytes, io.BytesIO or a Tensor, not {kind}")
         choice, settled = self._safeort_choose(device_name, config)
         snapshot = Snapshot.of_ir(model_stream, b"")  # not IR: the plan has it imported
-        return self._safeort_open(
-            Recipe(snapshot, self._safeort_plan_for("import_model", choice, settled))
-        )
+        plan = self._safeort_plan_for("import_model", choice, settled)
+        return self._safeort_open(Recipe(snapshot, plan), choice)
 
     def add_extension(self, *arguments: object, **keywords: object) -> None:
         """Add custom operations. A worker can be given them only as the path of a library."""
@@ -260,11 +269,14 @@ class Core:
             options=Settings(calls=(*self._safeort_calls, call)), devices=choice.route()
         )
 
-    def _safeort_open(self, recipe: Recipe) -> CompiledModel:
+    def _safeort_open(self, recipe: Recipe, choice: Choice) -> CompiledModel:
         with runtime_errors():
             slot = environment.new_slot(self._safeort_env, self._safeort_on_event)
             slot.open(recipe)
-        return open_compiled(slot)
+        compiled = open_compiled(slot)
+        for reason in choice.left_out:
+            slot.emit("fell_back", also(DeviceUnavailableError, reason, "RuntimeError"))
+        return compiled
 
 
 def compile_model(

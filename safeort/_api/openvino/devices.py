@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from safeort._api.openvino.base import with_wording
 from safeort._base import callers
 from safeort._base.raw_errors import also
 from safeort._devices import probe, screening
@@ -24,6 +25,7 @@ _HARDWARE = re.compile(r"CPU|[GN]PU(\.[0-9]{1,4})?")
 class Choice(NamedTuple):
     virtual: str
     members: tuple[str, ...]
+    left_out: tuple[str, ...] = ()  # why, for each device that was named and is not a member
 
     @property
     def name(self) -> str:
@@ -58,7 +60,7 @@ class Devices:
         if virtual not in VIRTUAL:
             if config.get("DEVICE_ID") not in (None, "") and "." not in name:
                 name = f"{name}.{config.pop('DEVICE_ID')}"
-            return Choice("", self._working([name], name))
+            return Choice("", *self._working([name], name))
         in_config = [str(config.pop(key)) for key in _LISTS if key in config]
         listed = listed or next(iter(in_config), "") or str(self._ask(virtual, PRIORITIES))
         given = [member for member in "".join(listed.split()).upper().split(",") if member]
@@ -66,11 +68,11 @@ class Devices:
         wanted = [member for member in given if not member.startswith("-")]
         if not wanted and virtual != "BATCH":
             wanted = self._default_order(excluded)
-        members = self._working([m for m in wanted if not _among(m, excluded)], name)
+        members, left_out = self._working([m for m in wanted if not _among(m, excluded)], name)
         if virtual in ("AUTO", "MULTI"):  # which take "GPU" to mean every GPU
             spread = [each for m in members for each in (self._all(m) if m == "GPU" else [m])]
             members = tuple(member for member in spread if not _among(member, excluded))
-        return Choice(virtual, members)
+        return Choice(virtual, members, left_out)
 
     def _default_order(self, excluded: list[str]) -> list[str]:
         """AUTO's: discrete GPUs, then the integrated one, then the CPU, and never the NPU."""
@@ -86,7 +88,8 @@ class Devices:
         names = [f"{family}.0" if others else family] * first.usable
         return names + [name for name in others if self._verdict(name).usable]
 
-    def _working(self, members: list[str], name: str) -> tuple[str, ...]:
+    def _working(self, members: list[str], name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The members that work, and the reason for leaving out each of the others."""
         verdicts = {member: self._verdict(hardware(member)) for member in members}
         working = tuple(member for member in members if verdicts[member].usable)
         if not working:
@@ -95,11 +98,17 @@ class Devices:
                 f'The device "{name}" can\'t be used:{every or " it lists no device."}\n'
                 "Choose one of Core().available_devices. `safeort doctor` reports on every device."
             )
+            if not any(_HARDWARE.fullmatch(hardware(member)) for member in members):
+                theirs = f'Device with "{name}" name is not registered in the OpenVINO Runtime'
+                message = with_wording(message, theirs)
             raise also(DeviceUnavailableError, message, "RuntimeError")
+        left_out = []
         for member, verdict in verdicts.items():
-            if verdict.faulty:  # OpenVINO itself passes over an absent one in silence
-                callers.warn(f'"{name}" leaves out {member}: {verdict.reason}', FallbackWarning)
-        return working
+            if not verdict.usable:
+                left_out.append(f'"{name}" leaves out {member}: {verdict.reason}')
+                if verdict.faulty:  # OpenVINO itself gives no warning for an absent one
+                    callers.warn(left_out[-1], FallbackWarning)
+        return working, tuple(left_out)
 
     def _verdict(self, device: str) -> Verdict:
         if not _HARDWARE.fullmatch(device):

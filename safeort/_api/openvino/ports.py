@@ -55,18 +55,25 @@ class Ports:
             index = operator.index(key)
         except TypeError:
             message = f"An {self.kind} is addressed by name, index or port, not by {key!r:.100}."
-            raise invalid(message, "TypeError") from None
+            theirs = f"Incompatible key type for {self.kind}: {key!s:.100}"
+            raise invalid(message, "TypeError", theirs=theirs) from None
         return index if 0 <= index < len(self.natives) else None
 
     def index(self, key: object = None) -> int:
         """Without a key, that of the only one."""
         if key is None and len(self.natives) != 1:
+            node = "parameter" if self.kind == "input" else "result"
             raise invalid(
-                f"Say which {self.kind}: the model has {len(self.natives)}. {self.hint()}"
+                f"Say which {self.kind}: the model has {len(self.natives)}. {self.hint()}",
+                theirs=f"It must be called on a function with exactly one {node}.",
             )
         found = 0 if key is None else self.find(key)
         if found is None:
-            raise invalid(f"The model has no {self.kind} {key!r:.100}. {self.hint(key)}")
+            raise invalid(
+                f"The model has no {self.kind} {key!r:.100}. {self.hint(key)}",
+                *["TypeError"] if isinstance(key, int) and key < 0 else [],
+                theirs=not_found(self.kind, key),
+            )
         return found
 
     def hint(self, key: object = None) -> str:
@@ -93,6 +100,24 @@ class Results(OVDict):  # type: ignore[misc]
         return self._arrays[index]
 
 
+def not_found(kind: str, key: object) -> str:
+    """OpenVINO's words for a port that doesn't exist."""
+    if not isinstance(key, str):
+        return f"{kind.title()} port for index {key!s:.100} was not found!"
+    of_a_request = f"Port for tensor name {key:.100} was not found."
+    return f"{of_a_request} {kind.title()} for tensor name '{key:.100}' is not found."
+
+
+class ConstOutput(vendors.openvino().Output):  # type: ignore[misc]
+    """An `Output` that `isinstance` takes for an `openvino.ConstOutput`, whose methods it has.
+
+    Only a model that was compiled in this process can give a real one.
+    """
+
+    __slots__ = ()
+    __class__ = property(lambda _: vendors.openvino().ConstOutput)
+
+
 def _port(kind: str, described: Description) -> NativePort:
     ov = vendors.openvino()
     element = properties.element_type(described["type"])
@@ -105,4 +130,5 @@ def _port(kind: str, described: Description) -> NativePort:
     if described["layout"] is not None:
         node.set_layout(ov.Layout(described["layout"]))
     port: NativePort = node.output(0)
+    port.__class__ = ConstOutput
     return port

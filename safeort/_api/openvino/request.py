@@ -9,7 +9,8 @@ from typing import Any
 
 from safeort._api.openvino.base import OpenVinoHandle, invalid
 from safeort._api.openvino.conversion import Batch, ModelPorts
-from safeort._api.openvino.ports import Ports
+from safeort._api.openvino.native import Tensor
+from safeort._api.openvino.ports import Ports, not_found
 from safeort._api.openvino.runner import FOREVER, Runner
 from safeort._api.openvino.states import VariableState
 from safeort._base import arguments, vendors
@@ -118,7 +119,7 @@ class InferRequest(OpenVinoHandle[Runner]):
 
     def set_tensors(self, inputs: Any, tensors: Sequence[Any] | None = None) -> None:
         """Tensors by name or port, or one input's name or port and the tensors of its batch."""
-        for key, tensor in (inputs if tensors is None else {inputs: _batch(tensors)}).items():
+        for key, tensor in dict(inputs if tensors is None else {inputs: _batch(tensors)}).items():
             self.set_tensor(key, tensor)
 
     def set_input_tensors(self, inputs: Any, tensors: Sequence[Any] | None = None) -> None:
@@ -132,7 +133,7 @@ class InferRequest(OpenVinoHandle[Runner]):
 
     def set_output_tensors(self, outputs: Mapping[int, object]) -> None:
         """Tensors by index."""
-        for index, tensor in outputs.items():
+        for index, tensor in dict(outputs).items():
             self.set_output_tensor(index, tensor)
 
     @property
@@ -147,6 +148,8 @@ class InferRequest(OpenVinoHandle[Runner]):
 
     def _safeort_bind(self, ports: Ports, index: object, tensor: object) -> None:
         index, tensor = (None, index) if tensor is None else (index, tensor)
+        if not isinstance(tensor, Tensor | Batch):
+            raise invalid(f"Pass an openvino.Tensor, not {type(tensor).__name__}.", "TypeError")
         self._safeort_live().bind(ports, ports.index(index), tensor)
 
     def _safeort_locate(self, key: object) -> tuple[Ports, int]:
@@ -156,7 +159,8 @@ class InferRequest(OpenVinoHandle[Runner]):
             if (index := ports.find(key)) is not None:
                 return ports, index
         hints = f"{model.inputs.hint(key)} {model.outputs.hint(key)}"
-        raise invalid(f"The model has no input or output {key!r:.100}. {hints}")
+        message = f"The model has no input or output {key!r:.100}. {hints}"
+        raise invalid(message, theirs=not_found("input", key))
 
     # The model, and the state.
 

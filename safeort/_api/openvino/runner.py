@@ -12,8 +12,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from safeort._api import background
 from safeort._api.openvino import conversion
 from safeort._api.openvino.base import (
@@ -42,6 +40,7 @@ from safeort.errors import InferenceError, OwnershipError, SafeOrtError
 
 FOREVER = 1e9
 Outputs = Sequence[Array | Packed]
+LastRun = tuple[dict[int, Tensor | Array | Packed], Outputs]
 
 
 class Runner:
@@ -90,7 +89,7 @@ class Runner:
                 "Write to the tensors of the batch."
             )
         if value is None:
-            tensor = _blank(ports, index)
+            tensor = conversion.blank(ports, index)
         elif isinstance(value, Tensor):
             tensor = value
         else:
@@ -116,6 +115,14 @@ class Runner:
         self._shared.discard(index)
         self._bound.add(index)
 
+    def take_over(self, state: Companion | None, states: States, last: LastRun) -> None:
+        """Carry on from the calls that were made on the CompiledModel itself."""
+        if state is not None:
+            self._companion, self.states = state, states
+        for index, value in last[0].items():
+            self._take(index, value, share=True)
+        self._outputs = dict(enumerate(last[1]))
+
     def results(self) -> Results:
         self.check_idle()
         return self._copy_results(decode_strings=True)
@@ -125,7 +132,7 @@ class Runner:
         for index, element in enumerate(ports.elements):
             value = self._outputs.get(index)
             if value is None or isinstance(value, Tensor):
-                copies.append(tensors.read(value or _blank(ports, index), element))
+                copies.append(tensors.read(value or conversion.blank(ports, index), element))
             else:
                 copies.append(value if isinstance(value, Packed) else value.copy())
         return conversion.results_of(ports, copies, decode_strings)
@@ -240,18 +247,23 @@ class Runner:
         self._running[control] = None
         if len(self._running) > 1:
             raise _busy()
+        if not (given or self._inputs):
+            return self._call(self.ports.warm_up())
         if len(given) < len(ports.natives):  # with none at all, the last run is repeated
             conversion.require(ports, [*given, *(self._bound if given else self._inputs)])
         for index, value in given.items():
             self._take(index, value, share)
+        return self._call(self._inputs)
+
+    def _call(self, inputs: dict[int, Input]) -> Run:
         if self.slot.current.model.in_worker:  # which can't reach a tensor's memory
-            return self.ports.call(self._inputs, {})
+            return self.ports.call(inputs, {})
         offers = {
             index: value.data
             for index, value in self._outputs.items()
             if isinstance(value, Tensor) and self.ports.outputs.elements[index] in VIEWABLE
         }
-        return self.ports.call(self._inputs, offers)
+        return self.ports.call(inputs, offers)
 
     def _take(self, index: int, value: Tensor | Array | Packed, share: bool) -> None:
         """Write into the input's tensor if the caller holds that, as OpenVINO does."""
@@ -272,9 +284,7 @@ class Runner:
             tensors.write(held, value)
 
     def _store(self, outputs: Outputs, call: Run, control: Control, took: float) -> None:
-        if (
-            control.reason == "terminate"
-        ):  # a cancel() that came too late to stop the run still counts
+        if control.reason == "terminate":  # a cancel() that came too late still counts
             raise control.error()
         self.latency = took * 1000
         offers = list(call.places.values()) if call.places else [None] * len(outputs)
@@ -290,16 +300,6 @@ class Runner:
         job = self.job
         if job is not None and job.control in self._running and job.wait(0):
             self._running.pop(job.control, None)
-
-
-def _blank(ports: Ports, index: int) -> Tensor:
-    """As OpenVINO makes one: a free dimension is 0."""
-    shape = ports.shapes[index]
-    sizes = [d.get_length() if d.is_static else 0 for d in shape] if shape.rank.is_static else [0]
-    tensor = Tensor(ports.types[index], sizes)
-    if ports.elements[index] != "string":
-        np.copyto(tensor.data, np.zeros((), tensor.data.dtype))
-    return tensor
 
 
 def _busy() -> SafeOrtError:

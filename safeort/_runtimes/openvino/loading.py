@@ -49,6 +49,9 @@ def load(recipe: Recipe, target: Target, control: Control) -> Backend:
     try:
         core.Threads.loading[token] = None
         backend = _load(recipe, target, control)
+        for method, arguments in plan.setup:
+            if method == "set_property":  # the others are onnxruntime's
+                backend.call(method, arguments, None)
     except SafeOrtError:
         raise
     except (RuntimeError, MemoryError, OSError, ValueError) as error:

@@ -36,12 +36,16 @@ def _ports(compiled: Compiled) -> Json:
             "source": source.get_friendly_name(),
         }
 
-    known = compiled.get_property("SUPPORTED_PROPERTIES")
+    known = "PERF_COUNT" in compiled.get_property("SUPPORTED_PROPERTIES")
     return {
-        "profiled": "PERF_COUNT" not in known or bool(compiled.get_property("PERF_COUNT")),
+        "profiled": not known or compiled.get_property("PERF_COUNT") not in (False, "NO"),
         "inputs": list(map(described, compiled.inputs)),
         "outputs": list(map(described, compiled.outputs)),
     }
+
+
+def _set_property(compiled: Any, given: dict[str, object]) -> None:
+    compiled.set_property({name: properties.native(value) for name, value in given.items()})
 
 
 def _export(compiled: Any) -> bytes:
@@ -104,7 +108,7 @@ def _reset(request: Request) -> None:
 OF_MODEL: dict[str, Method] = {
     "ports": _ports,
     "get_property": lambda compiled, name: properties.plain(compiled.get_property(name)),
-    "set_property": lambda compiled, given: compiled.set_property(properties.native(given)),
+    "set_property": _set_property,
     "export_model": _export,
     "get_runtime_model": _runtime_model,
     "release_memory": lambda compiled: compiled.release_memory(),

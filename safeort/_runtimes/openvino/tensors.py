@@ -25,9 +25,9 @@ from safeort.errors import UnsupportedError
 TYPE_NAMES = (
     {"f32": "float", "f64": "double", "f16": "float16", "bf16": "bfloat16", "boolean": "bool"}
     | {"f8e4m3": "float8e4m3fn", "f8e5m2": "float8e5m2", "f8e8m0": "float8e8m0"}
-    | {"f4e2m1": "float4e2m1", "string": "string"}
+    | {"f4e2m1": "float4e2m1", "nf4": "normalfloat4", "string": "string"}
     | {f"i{bits}": f"int{bits}" for bits in (4, 8, 16, 32, 64)}
-    | {f"u{bits}": f"uint{bits}" for bits in (2, 4, 8, 16, 32, 64)}
+    | {f"u{bits}": f"uint{bits}" for bits in (1, 2, 3, 4, 6, 8, 16, 32, 64)}
 )
 _OPENVINO_NAMES = {onnx: name for name, onnx in TYPE_NAMES.items()}
 STRINGS = "OSV"  # the kinds of array that hold them
