@@ -1,4 +1,4 @@
-"""OpenVINO's own API: `safeort.openvino` beside the raw classes, on MiniLM."""
+"""OpenVINO's own API: `safeort.openvino` beside the raw classes, on MiniLM and a tiny model."""
 
 import openvino
 
@@ -9,11 +9,11 @@ from rows import row
 JOBS = 64  # in each timed call of a queue
 
 
-def contenders(use, config=None):
+def contenders(use, network, config=None):
     """`use(ov, compiled, feed)` makes a Contender."""
     import safeort.openvino  # here, so that older releases can run the other rows
 
-    path, feed = networks.minilm()
+    path, feed = network()
 
     def opener(ov, **settings):
         def open_one(stack):
@@ -31,13 +31,21 @@ def contenders(use, config=None):
     }
 
 
+def inferring(ov, compiled, feed):
+    request = compiled.create_infer_request()
+    return Contender(lambda: request.infer(feed).to_tuple())
+
+
+@row("openvino-tiny", 10)
+def tiny_request(budget):
+    title = "Relu, 16 floats, on an OpenVINO InferRequest"
+    budget.compare(title, contenders(inferring, networks.relu))
+
+
 @row("openvino-minilm", 40)
 def one_request(budget):
-    def use(ov, compiled, feed):
-        request = compiled.create_infer_request()
-        return Contender(lambda: request.infer(feed).to_tuple())
-
-    budget.compare("MiniLM, 32 tokens, on an OpenVINO InferRequest", contenders(use))
+    title = "MiniLM, 32 tokens, on an OpenVINO InferRequest"
+    budget.compare(title, contenders(inferring, networks.minilm))
 
 
 @row("openvino-queue", 40)
@@ -62,4 +70,5 @@ def queue(budget):
         return Contender(call)
 
     title = f"{JOBS} MiniLM jobs through an AsyncInferQueue of 4, with the THROUGHPUT hint"
-    budget.compare(title, contenders(use, {"PERFORMANCE_HINT": "THROUGHPUT"}), Turns(calls=1))
+    config = {"PERFORMANCE_HINT": "THROUGHPUT"}
+    budget.compare(title, contenders(use, networks.minilm, config), Turns(calls=1))

@@ -1,5 +1,6 @@
 """Each program gives the same answers on `safeort.openvino` as on OpenVINO itself."""
 
+import copy
 import io
 import threading
 from queue import SimpleQueue
@@ -73,6 +74,54 @@ def ports_inputs_and_results(ov, core):
     yield [failure(compiled.input, *key) for key in ([], [2], ["nothing"])]
     for wrong in ({"c": A}, [A, np.ones((2, 4), "f")], [A, Tensor(B > 0)], [A, object()]):
         yield failure(compiled, wrong), compiled([A, B])[0]
+
+
+@program
+def ports_are_constant(ov, core):
+    compiled = core.compile_model(pair(), "CPU")
+    request, results = compiled.create_infer_request(), compiled([A, B])
+    for port in (*compiled.inputs, *compiled.outputs, *request.model_inputs, *results):
+        yield isinstance(port, ov.ConstOutput), repr(port)[:13], copy.copy(port) == port
+    yield results[copy.copy(compiled.output(1))], ov.utils.data_helpers.OVDict(dict(results))[1]
+    yield ov.utils.data_helpers.OVDict(dict(results))[compiled.output(0)]
+
+
+@program
+def the_request_behind_calls(ov, core):
+    compiled = core.compile_model(accumulator(), "CPU")
+    yield compiled._infer_request
+    compiled(X4), compiled(X4 + 1)
+    request = compiled._infer_request
+    yield request.get_input_tensor(), request.results[0], request.query_state()[0].state
+    yield compiled(X4)[0], request.get_output_tensor(), request.infer(X4)[0], compiled(X4)[0]
+    compiled._infer_request = mine = compiled.create_infer_request()
+    yield compiled(X4)[0], mine.infer(X4)[0], compiled.query_state()[0].state
+    compiled.reset_state()
+    yield mine.infer(X4)[0], compiled._infer_request is mine
+    compiled._infer_request = None
+    yield compiled._infer_request, compiled(X4)[0]
+
+
+@program
+def a_warm_up_needs_no_inputs(ov, core):
+    compiled = core.compile_model(pair((2, 3)), "CPU")
+    request, queue = compiled.create_infer_request(), ov.AsyncInferQueue(compiled, 2)
+    for run in (request.infer, request.infer, compiled, compiled, compiled.infer_new_request):
+        yield run()[0].shape
+    for _ in range(3):
+        queue.start_async()
+    queue.wait_all()
+    yield request.infer([A, B])[0], request.infer()[0], compiled([A, B])[0]
+
+
+@program
+def types_that_onnx_lacks(ov, core):
+    x, given = (ov.opset13.parameter([16], kind) for kind in (ov.Type.f32, ov.Type.nf4))
+    outputs = [ov.opset13.convert(given, np.float32), ov.opset13.convert(x, ov.Type.nf4)]
+    request = core.compile_model(ov.Model(outputs, [given, x]), "CPU").create_infer_request()
+    request.get_input_tensor(0).data[:] = np.arange(8) * 23
+    yield request.infer({1: np.linspace(-1, 1, 16)}).to_tuple(), request.output_tensors
+    yield request.get_output_tensor(1).element_type, request.get_output_tensor(1).shape
 
 
 @program

@@ -58,6 +58,16 @@ def test_a_broken_gpu_among_working_ones(machine):
             machine.choose(name, config)
 
 
+@pytest.mark.parametrize("name", ["AUTO", "MULTI", "HETERO"])
+def test_a_named_device_that_is_left_out_gives_an_event(machine, name):
+    events = []
+    with ov.compile_model(pair(), f"{name}:GPU.7,CPU", on_event=events.append):
+        (event,) = (event for event in events if event.kind == "fell_back")
+    assert event.device == "openvino:CPU" and "leaves out GPU.7: no" in str(event.error)
+    assert isinstance(event.error, safeort.DeviceUnavailableError)
+    assert not machine.choose(name, {}).left_out  # none was named
+
+
 def test_auto_leaves_out_the_devices_that_a_model_has_left():
     asked = Compilation("compile_model", "AUTO", ("GPU.2", "GPU.0", "CPU"), None, "")
     assert asked.device(Target("openvino:GPU.0", "openvino")) == "AUTO:GPU.0,CPU"

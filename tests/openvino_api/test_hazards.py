@@ -10,6 +10,7 @@ import pytest
 
 import safeort
 import safeort.openvino as ov
+from safeort._runtimes.openvino import tensors
 
 from support import Background, linux_only, models, posix_only, script, until
 from support.openvino_models import X4, A, B, Negate, accumulator, doubled, pair, products, shifted
@@ -22,8 +23,11 @@ def refused(kind, words, call, *arguments, **keywords):
     assert isinstance(pickle.loads(pickle.dumps(caught.value)), kind)
 
 
-def test_threads_that_share_a_compiled_model_get_their_own_results(core):
+@pytest.mark.parametrize("one_request", [False, True])
+def test_threads_that_share_a_compiled_model_get_their_own_results(core, one_request):
     compiled = core.compile_model(shifted(1), "CPU")
+    if one_request:
+        compiled._infer_request = compiled.create_infer_request()
 
     def work(k):
         x = np.full(4096, k, np.float32)
@@ -36,7 +40,11 @@ def test_threads_that_share_a_compiled_model_get_their_own_results(core):
 def test_inputs_that_openvino_would_get_wrong(core):
     compiled = core.compile_model(pair(), "CPU")
     request = compiled.create_infer_request()
-    refused(safeort.InvalidInputError, "'a', 'b'.* missing", request.infer)
+    request.infer()  # a warm-up, whose zeros are not kept as inputs
+    request.set_tensor("a", ov.Tensor(A))
+    refused(safeort.InvalidInputError, "'b'.* missing", request.infer)
+    compiled([A, B])
+    refused(safeort.InvalidInputError, "'a', 'b'.* missing", compiled, None)
     for run in (compiled, request.infer, request.start_async):
         request.infer([A, B])
         refused(safeort.InvalidInputError, "'b'.* missing", run, {"a": A})
@@ -50,6 +58,28 @@ def test_inputs_that_openvino_would_get_wrong(core):
     assert integers([1.0, 2.0])[0].tolist() == [1, 2, 1, 2]
     refused(safeort.InvalidInputError, "'x'.* 1.9", integers, [1.9])
     refused(safeort.InvalidInputError, "32 bits", integers, np.array([2**40]))
+
+
+def test_a_tensor_that_was_passed_is_left_alone(core):
+    request, tensor = core.compile_model(doubled(), "CPU").create_infer_request(), ov.Tensor(X4)
+    request.infer(tensor)
+    assert request.infer(X4 + 1)[0][0] == 1 and tensor.data.tolist() == X4.tolist()
+
+
+def test_a_core_keeps_openvinos_precision_and_a_session_asks_for_all_of_it(core, make):
+    raw, ours = (each.compile_model(products(1), "CPU") for each in (openvino.Core(), core))
+    for name in ("INFERENCE_PRECISION_HINT", "EXECUTION_MODE_HINT"):
+        assert ours.get_property(name) == raw.get_property(name)
+    x = np.eye(64, dtype="f") * 1.001  # which bfloat16 would round to 1
+    assert make(products(1)).run(None, {"x": x})[0][0, 0] == pytest.approx(1.002001)
+
+
+@pytest.mark.parametrize("name", ["u1", "u3", "u6"])
+def test_types_that_the_cpu_takes_no_input_of_can_be_carried(name):
+    tensor = ov.Tensor(getattr(ov.Type, name), [16])
+    tensor.data[:] = np.arange(tensor.data.size) * 17 + 1
+    twin = tensors.copy_of(tensors.read(tensor))
+    assert (twin.element_type, twin.data.tolist()) == (tensor.element_type, tensor.data.tolist())
 
 
 def test_messages_speak_of_this_api(core):
@@ -124,6 +154,14 @@ def test_what_is_running_needs_no_other_reference(isolated):
     until(lambda: gc.collect() >= 0 and events[-1].kind == "closed")
 
 
+def test_a_model_that_holds_its_own_request_is_freed():
+    events = []
+    compiled = ov.compile_model(pair(), "CPU", on_event=events.append)
+    compiled._infer_request = compiled.create_infer_request()
+    del compiled
+    until(lambda: gc.collect() >= 0 and events[-1].kind == "closed")
+
+
 def test_a_bad_wait_is_refused_in_milliseconds(core):
     request = core.compile_model(products(), "CPU").create_infer_request()
     request.start_async(np.eye(2, dtype="f"))
@@ -145,10 +183,25 @@ def test_a_queue_that_raises_an_earlier_error_starts_nothing(core):
     assert seen == [0.5]
 
 
+@pytest.mark.parametrize("method", ["wait_all", "is_ready", "get_idle_request_id"])
+def test_a_queue_raises_an_error_once(method):
+    with ov.compile_model(doubled(), "CPU") as compiled:
+        queue = ov.AsyncInferQueue(compiled, 1)
+        queue.set_callback(lambda *_: 1 / 0)
+        queue.start_async(X4)
+        queue[0].wait()
+        with pytest.raises(ZeroDivisionError):
+            getattr(queue, method)()
+        getattr(queue, method)()
+
+
 def test_a_busy_request_refuses_and_can_be_cancelled(core):
-    request = core.compile_model(products(), "CPU").create_infer_request()
+    compiled = core.compile_model(products(), "CPU")
+    request, other = compiled.create_infer_request(), compiled.create_infer_request()
+    other.reset_state()
     request.start_async(np.eye(1500, dtype="f"))
     assert not request.wait_for(50)
+    assert other.query_state() == []
     for call in (request.infer, request.start_async, request.get_output_tensor):
         refused(safeort.OwnershipError, "busy", call)
     request.cancel()
@@ -165,7 +218,7 @@ def test_a_timeout(isolated):
 def test_files_are_checked_and_may_change_afterwards(core, tmp_path):
     path = tmp_path / "modèle 1.xml"
     openvino.save_model(shifted(1), path, compress_to_fp16=False)
-    read, compiled = core.read_model(path), core.compile_model(str(path), "cpu")
+    read, compiled = core.read_model(path), core.compile_model(bytes(path), "cpu")
     path.with_suffix(".bin").write_text("version https://git-lfs.github.com/spec/v1" * 400)
     for each in (compiled, core.compile_model(read, "CPU")):
         assert (each(np.zeros(4096, "f"))[0] == 1).all()

@@ -6,8 +6,10 @@ import openvino.opset13 as ops
 import pytest
 
 import safeort.openvino
+from safeort._workers.host.lane import Lane
 
 from support import script
+from support.openvino_models import A, B, pair
 
 ONES = np.ones(4, np.float32)
 
@@ -24,6 +26,22 @@ def counter():
 
 def feed(size=1):
     return {"x": ONES, "big": np.ones((size, size), np.float32)}
+
+
+def test_isolated_requests_share_a_prepared_call(shared_pool, monkeypatch):
+    messages, exchange = [], Lane.exchange
+    raw = openvino.Core().compile_model(pair(), "CPU")
+    with safeort.openvino.compile_model(pair(), "CPU", isolated=shared_pool) as compiled:
+        monkeypatch.setattr(Lane, "exchange", lambda *a: messages.append(1) or exchange(*a))
+        requests = [compiled.create_infer_request() for _ in range(8)]
+        for k, request in enumerate(requests):
+            request.infer([A * k, B])
+        assert len(messages) == 2  # a call is kept once its shapes repeat
+        for k, request in enumerate(requests):
+            assert request.results[0].tolist() == raw([A * k, B])[0].tolist()
+        for _ in range(2):  # a shape that was refused is not remembered as a good one
+            with pytest.raises(safeort.InvalidInputError, match="invalid dimensions"):
+                request.infer([A.T, B.T])
 
 
 def test_a_batch_of_tensors_is_read_by_each_run(isolated):

@@ -43,6 +43,14 @@ def test_after_a_crash_the_next_call_works():
         assert seen == [("served", 21)] and compiled([A, B])[0].sum() == 21
 
 
+def test_a_property_that_was_set_outlives_a_crash():
+    with ov.compile_model(pair((1, 3)), "BATCH:CPU(2)", isolated=True) as compiled:
+        compiled.set_property({"AUTO_BATCH_TIMEOUT": 7})
+        testing.crash_next_run(compiled)
+        assert crashes(compiled, [A[:1], B[:1]])
+        assert compiled.get_property("AUTO_BATCH_TIMEOUT") == 7
+
+
 def test_a_lost_state_is_reported_once_to_each_request_that_had_one(pool):
     core = ov.Core(isolated=pool, retries=1)
     adder, compiled = core.compile_model(pair(), "CPU"), core.compile_model(accumulator(), "CPU")

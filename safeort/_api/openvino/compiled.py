@@ -75,6 +75,11 @@ class CompiledModel(OpenVinoHandle[Slot]):
             self._safeort_begin_state(self._safeort_state is not None)
         self._safeort_request, self._safeort_last = request, None
 
+    def close(self, timeout: float | None = None) -> None:
+        """Free the model, after waiting for its runs. They are cancelled at `timeout`."""
+        super().close(timeout)
+        self._safeort_last = self._safeort_request = None
+
     def _safeort_describe(self, resource: Slot) -> str:
         model = resource.current.model
         return f"on {model.device}, {'isolated' if model.plan.isolated else 'in-process'}"

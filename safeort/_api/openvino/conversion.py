@@ -184,15 +184,16 @@ def _is_data(items: Sequence[object]) -> bool:
 
 
 def _check_shape(ports: Ports, index: int, shape: tuple[int, ...]) -> None:
-    port = ports.declared[index]
-    if shape == port.shape:
+    if shape == ports.last_good_shapes[index]:
         return
+    port = ports.declared[index]
     if not port.shape and (not ports.shapes[index].rank.is_static or math.prod(shape) == 1):
         return
     if problem := shape_problem(port, shape):
         theirs = f"Can't set the {ports.kind} tensor with index: {index}, because the shapes are "
         theirs += f"incompatible. The {ports.kind} tensor size is not equal to the model "
         raise invalid(problem[0], theirs=f"{theirs}{ports.kind} type.")
+    ports.last_good_shapes[index] = shape
 
 
 def _incompatible(value: object) -> str:

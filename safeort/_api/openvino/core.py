@@ -92,6 +92,8 @@ class Core:
     def set_property(self, *arguments: object, **keywords: object) -> None:
         """`set_property(properties)` or `set_property(device_name, properties)`."""
         given = [keywords.pop("device_name")] if "device_name" in keywords else []
+        if not (arguments or keywords):
+            raise TypeError("set_property() takes a dict of properties")
         *names, values = *arguments, *given, *keywords.values()
         device = [_device_name(name).upper() for name in names]
         settled = _settled(values)
@@ -174,6 +176,8 @@ class Core:
 
     def add_extension(self, *arguments: object, **keywords: object) -> None:
         """Add custom operations. A worker can be given them only as the path of a library."""
+        if len(arguments) + len(keywords) != 1:
+            raise TypeError("add_extension() takes one extension, or a list of them")
         (extension,) = *arguments, *keywords.values()
         if isinstance(extension, str | bytes | os.PathLike):
             extension = os.fsdecode(extension)

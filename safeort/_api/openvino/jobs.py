@@ -37,9 +37,11 @@ class Job:
                 self.finished.set()
             elif ending is not None and ending.how == "exit":  # at exit, no job is concluded
                 raise as_runtime_error(ending.error())
+            elif not timeout:  # a queue asks this of each busy request, at each start
+                break
             elif not self._pause(sync.remaining(deadline, 0.5)) and sync.passed(deadline):
                 return False
-        return True
+        return self.finished.done or self.thread == sync.get_ident()
 
     def _pause(self, timeout: float) -> bool:
         if timeout and self._order is not None and self._order.in_a_callback():

@@ -37,6 +37,7 @@ class Ports:
         self.types = [port.get_element_type() for port in self.natives]
         self.shapes = [port.get_partial_shape() for port in self.natives]
         self.elements = list(map(tensors.element_of, self.natives))
+        self.last_good_shapes: list[object] = [port.shape for port in declared]
         self.names: dict[str, int] = {}
         for index, each in enumerate(described):
             for name in each["names"]:

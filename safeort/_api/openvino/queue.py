@@ -107,6 +107,8 @@ class _Queue:
 
     def report(self) -> None:
         """Raise the first failure since the last report."""
+        if not self._errors:
+            return
         errors = []
         with contextlib.suppress(IndexError):
             while self._errors:

@@ -285,7 +285,7 @@ class Runner:
 
     def _store(self, outputs: Outputs, call: Run, control: Control, took: float) -> None:
         if control.reason == "terminate":  # a cancel() that came too late still counts
-            raise control.error()
+            raise _explained(control.error(), control)
         self.latency = took * 1000
         offers = list(call.places.values()) if call.places else [None] * len(outputs)
         for index, value in enumerate(outputs):

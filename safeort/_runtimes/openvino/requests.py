@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeort._base import sync, vendors
-from safeort._base.control import Control, locked
+from safeort._base.control import Companion, Control, locked
 from safeort._model.values import (
     HostTensor,
 )
@@ -42,6 +42,7 @@ class Requests:
     ) -> None:
         self.closing = Control()
         self._owned: Companions[Request] = Companions()
+        self._spare = Companion()  # its request never runs, so a question never finds it busy
         self._stopped_halfway = False
         self._adopt(compile_model())
         stateful = self.stateful = bool(self._all[0].query_state())
@@ -72,7 +73,11 @@ class Requests:
         return self._owned.of(companion, self.compiled.create_infer_request)
 
     def keeper_of_state(self, control: Control | None) -> Request:
-        return self._own(control) or self._all[0]
+        if (own := self._own(control)) is not None:
+            return own
+        if self.stateful:
+            return self._all[0]
+        return self._owned.of(self._spare, self.compiled.create_infer_request)
 
     def infer(
         self, tensors: Tensors, read: Read, control: Control | None, explain: Callable[[], None]
