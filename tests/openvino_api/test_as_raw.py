@@ -342,5 +342,14 @@ def other_types(ov, core):
 @pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Setting .precise_0")
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_the_same_answers(program, core):
-    raw = [frozen(answer) for answer in program(openvino, openvino.Core())]
+    # Raw deadlocks if a model is freed while its callback's thread still wants the GIL.
+    kept = []
+
+    class Keeping(openvino.Core):
+        def compile_model(self, *arguments):
+            kept.append(super().compile_model(*arguments))
+            return kept[-1]
+
+    raw = [frozen(answer) for answer in program(openvino, Keeping())]
     assert [frozen(answer) for answer in program(safeort.openvino, core)] == raw
+    kept.clear()
