@@ -18,19 +18,24 @@ nav:
       - service.md
       - migration.md
   - Using safeort:
+      - installing.md
+      - devices.md
+      - choosing.md
+      - recovery.md
       - ownership.md
       - models.md
       - swapping.md
       - isolation.md
       - pools.md
-      - devices.md
       - crashes.md
       - openvino.md
       - deployment.md
+      - testing.md
       - shipping.md
       - Examples: examples/index.md
   - Reference:
       - api.md
+      - docstrings.md
       - cli.md
       - errors.md
       - limits.md
@@ -57,7 +62,7 @@ plugins:
           options:
             docstring_section_style: list
             filters: ["!^_"]
-            heading_level: 3
+            heading_level: 2
             inherited_members: true
             members_order: alphabetical
             line_length: 90

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import safeort
+from safeort._api.onnxruntime.session import KEYWORDS
 
 from support import ROOT, python, script
 from support.models import X, add
@@ -56,15 +57,18 @@ def test_snippets_run(page, tmp_path):
 
 
 def test_the_reference_has_every_public_name():
-    listed = re.findall(r"^::: safeort\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
-    assert set(safeort.__all__) - set(safeort.errors.__all__) - set(listed) == set()
-    assert {"errors", "testing"} <= set(listed)
+    listed = set(re.findall(r"[` .(](\w+)(?=[`(,)=])", (ROOT / "docs/api.md").read_text("utf-8")))
+    assert set(safeort.__all__) - set(safeort.errors.__all__) - listed == set()
+    assert set(KEYWORDS) - listed == set()
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("quickstart", "species: [0 0 0] from a new worker"), ("frame_loop", "0 dropped, now on cpu")],
+    [
+        ("quickstart", r"cuda:0 +wrong.*cuda:1 +slow.*cpu +usable.*\[0.047.* from a new worker"),
+        ("frame_loop", "0 dropped, now on cpu"),
+    ],
 )
 def test_the_examples_that_need_no_download(name, words):
     done = python(ROOT / f"docs/examples/{name}.py")
-    assert done.returncode == 0 and words in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and re.search(words, done.stdout, re.S), done.stdout + done.stderr

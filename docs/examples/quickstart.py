@@ -1,23 +1,44 @@
-"""Classify irises, survive a real crash, and swap the model, with nothing to download."""
+"""Refuse a wrong GPU and survive a crash, on any machine and with nothing to download.
+
+Both failures are rehearsed. The GPU is a fake that spoils the CPU's answers, and the crash is a
+real invalid memory access in the worker process.
+"""
+
+import textwrap
+import warnings
 
 import numpy as np
 from onnxruntime.datasets import get_example
 
 import safeort
-import safeort.testing
+from safeort import testing
 
-model = get_example("logreg_iris.onnx")  # a trained classifier that ships with onnxruntime
-# The sepal length and width of three flowers of species 0, Iris setosa.
-sepals = {"float_input": np.array([[5.1, 3.5], [4.9, 3.0], [4.7, 3.2]], np.float32)}
+model = get_example("sigmoid.onnx")  # a tiny model that ships with onnxruntime
+feed = {"x": np.linspace(-3, 3, 60, dtype=np.float32).reshape(3, 4, 5)}
+warnings.simplefilter("ignore", safeort.FallbackWarning)  # the table below says the same
 
-with safeort.InferenceSession(model, isolated=True, timeout=30) as session:
-    print("species:", session.run(["label"], sepals)[0], "on", session.device)
+print("Rehearsing one GPU that gives wrong answers, and one that is slow.\n")
+with testing.fake_device("cuda:0", wrong=True), testing.fake_device("cuda:1", delay=0.02):
+    session = safeort.InferenceSession(
+        model,
+        device=["cuda:0", "cuda:1", "cpu"],
+        verify=True,
+        choose="fastest",
+        isolated=True,
+        warmup=feed,
+    )
 
-    safeort.testing.crash_next_run(session)  # as a faulty driver would
+with session:
+    for report in session.devices():
+        latency = f"{1000 * report.latency:.2f} ms" if report.latency else ""
+        row = f"{report.name:8}{report.status:8}{latency:>9}  "
+        print(row + f"\n{'':27}".join(textwrap.wrap(report.reason, 70)))
+    print("\nanswer:", session.run(None, feed)[0][0, 0], "on", session.device)
+
+    print("\nRehearsing a driver that crashes.\n")
+    testing.crash_next_run(session)
     try:
-        session.run(["label"], sepals)
+        session.run(None, feed)
     except safeort.WorkerCrashedError as error:
         print("the worker died of", error.reason, "and this program did not")
-    print("species:", session.run(["label"], sepals)[0], "from a new worker")
-
-    print("generation", session.swap(model, warmup=sepals), "is serving")
+    print("answer:", session.run(None, feed)[0][0, 0], "from a new worker")

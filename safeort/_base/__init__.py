@@ -1,3 +1,3 @@
 """Small tools that know nothing of models or sessions."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
