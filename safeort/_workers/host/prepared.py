@@ -296,7 +296,7 @@ class Runs:
         if not warming:
             owner.served = lane.process.served = True
         revised = guess is not None and self._forecast.learn(guess, results, guessed)
-        if lane.words[page.KEPT] == lane.tag and not (revised or warming):
+        if lane.words[page.KEPT] == lane.tag and not revised:
             if places is None:
                 self._keep(lane, control, _SameShapes(lane, message, control, request))
             else:
