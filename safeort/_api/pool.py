@@ -113,11 +113,25 @@ class WorkerPool(Handle[Shared]):
         members = [slot for slot in self._safeort_live().slots() if slot.ending is None]
         return tuple(handle for slot in members if (handle := slot.handle()) is not None)
 
+    def import_module(self, name: str, *, timeout: float | None = None) -> Any:
+        """Import a module in one of the workers, and return a proxy that is used as it would be.
+
+        This protects libraries that embed a runtime, such as onnxruntime-genai. `timeout` limits
+        each call that is made through the proxy, or through any object that comes from it.
+        """
+        from safeort._workers.host.libraries.library import Library
+
+        if not all(arguments.text("name", name).split(".")):
+            raise ValueError(f"name must be a module's full name, not {name!r}")
+        return Library(
+            self._safeort_live().pool, name, arguments.seconds("timeout", timeout)
+        ).load()
+
     def restart(self) -> None:
         """Replace every worker, one after another, and return when that is done.
 
         If a new worker can't load every model, this raises, and the old one serves on.
-        Values on a device, and a stateful model's state, go with their worker.
+        Values on a device, a stateful model's state and a library's objects go with their worker.
         """
         pool = self._safeort_live().pool
         forks.notice()

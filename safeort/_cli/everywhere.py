@@ -23,11 +23,14 @@ class _ChildsPool(WorkerPool):
     _safeort_eager = False  # a fork server makes no session, and many other children make none
 
 
-def install(settings: dict[str, Any], pool_class: type[WorkerPool] = WorkerPool) -> None:
-    """`settings` are `install()`'s keywords, as plain data. A pool is given as its keywords."""
+def install(
+    settings: dict[str, Any], pool_class: type[WorkerPool] = WorkerPool, **here: Any
+) -> None:
+    """`settings` are `install()`'s keywords, as plain data. A pool is given as its keywords.
+    Those in `here` are for this process alone."""
     from multiprocessing import spawn, util
 
-    keywords = dict(settings)
+    keywords = settings | here
     if isinstance(pool := settings["isolated"], dict):
         given: dict[str, Any] = dict(pool)
         if named := given["initializer"]:

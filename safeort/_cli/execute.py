@@ -13,7 +13,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
-from safeort._cli import common, everywhere
+from safeort._cli import advice, common, everywhere
 from safeort.errors import ModelLoadError
 
 
@@ -86,8 +86,11 @@ def prepare(options: argparse.Namespace) -> Callable[[], object]:
         sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.abspath(program)]
     elif not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if options.module else os.path.dirname(os.path.realpath(program))
+    settings = _settings(options)
+    watcher = advice.ChurnWatcher() if settings["isolated"] is True else None
+    sys.meta_path.insert(0, advice.ImportWatcher())
     try:
-        everywhere.install(_settings(options))
+        everywhere.install(settings, on_event=watcher)
     except ValueError as error:
         raise common.UsageError(str(error)) from None
     except ModelLoadError:

@@ -56,7 +56,7 @@ class Launch(NamedTuple):
             for name in ("safeort", "numpy", "onnxruntime", "openvino")
             if name in sys.modules and (origin := vendors.location(name))
         }
-        return cls(command(), _variables(), _search_path(), pinned, working_folder())
+        return cls(command(), _variables(), search_path(), pinned, working_folder())
 
     def environment(self, extra: dict[str, str], **config: Any) -> dict[str, str]:
         """`config` is for the worker's first lines, before it can be sent anything."""
@@ -84,7 +84,7 @@ def _variables() -> dict[str, str]:
     return vendors.TELEMETRY_OFF | variables | interpreter.variables()
 
 
-def _search_path() -> list[str]:
+def search_path() -> list[str]:
     """The host's, but with the working directory last, where it can shadow nothing."""
     if (folder := working_folder()) is None:
         return [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]

@@ -112,3 +112,24 @@ def test_a_folder_runs_as_with_python(tmp_path):
     )
     done = python("-m", "safeort", "exec", tmp_path, "--isolated", "auto")
     assert (done.returncode, done.stdout) == (0, python(tmp_path, "--isolated", "auto").stdout)
+
+
+def test_it_warns_once_of_a_library_that_embeds_a_runtime(execute, tmp_path):
+    (tmp_path / "sherpa_onnx.py").touch()
+    (tmp_path / "openvino_genai.py").touch()
+    done = execute(
+        "import importlib.util, sys\nassert importlib.util.find_spec('openvino_genai')\n"
+        "import sherpa_onnx\ndel sys.modules['sherpa_onnx']\nimport sherpa_onnx"
+    )
+    assert done.returncode == 0 and done.stderr.count("Warning") == 1, done.stderr
+    assert "app.py:3" in done.stderr and "import_module('sherpa_onnx')" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("option", "keep", "times"), [("--isolated", 0, 1), ("--isolated", 1, 0), ("--pool", 0, 0)]
+)
+def test_it_suggests_a_pool_once_for_short_lived_sessions(execute, option, keep, times):
+    code = "import onnxruntime as o\nkept = []\nfor _ in range(14):\n"
+    done = execute(code + f"    kept += [o.InferenceSession('m.onnx')] * {keep}", option)
+    assert done.returncode == 0 and done.stderr.count("exec --pool") == times, done.stderr

@@ -31,6 +31,7 @@ from safeort.errors import ClosedError, SafeOrtError
 _SPARE_AFTER = 0.25  # so that starting the spare doesn't slow the first answer
 _SPARE_FOR = 600.0
 _WEIGH_EVERY = 0.1
+_FOR_A_LULL = 1.0  # how long new calls are held back, so that those under way can finish
 _SLOW_DEATH = 3.0  # a driver can hold a killed process in the kernel
 
 
@@ -164,11 +165,19 @@ class Pool:
 
     # Replacing workers that are alive.
 
-    def replace(self, worker: Worker) -> None:
+    def replace(self, worker: Worker, *, spare_objects: bool = False) -> None:
         """Bring up a successor, let the calls in `worker` finish, and end it. No call fails.
 
         If no successor can start and load every model, this raises, and `worker` serves on.
+        With `spare_objects` it also serves on if a library has made objects in it meanwhile.
         """
+
+        def switch(*_: object) -> None:
+            with self._lock:
+                successor.check(Owner("the pool"), None)
+                if not (spare_objects and worker.irreplaceable()):
+                    self.workers = [successor if each is worker else each for each in self.workers]
+
         with self._lock:
             if worker not in self.workers:
                 return
@@ -181,12 +190,15 @@ class Pool:
             while waiting := [tenant for tenant in self.tenants.items() if tenant not in moved]:
                 waiting[0].move_in(successor)
                 moved.append(waiting[0])
-            with self._lock:
-                successor.check(Owner("the pool"), None)
-                self.workers = [successor if each is worker else each for each in self.workers]
+            if spare_objects and worker.libraries.winner:  # a call under way may be making one
+                worker.call(turns.ALONE, Owner(""), Control(_FOR_A_LULL), switch)
+            else:
+                switch()
         finally:
             if successor not in self.workers:  # or `worker` has died, and been replaced, meanwhile
                 successor.end()
+        if worker in self.workers:
+            return
         for tenant in self.tenants.items():
             tenant.workers_changed()
         with contextlib.suppress(SafeOrtError):  # it has died meanwhile
@@ -202,11 +214,13 @@ class Pool:
                 continue
             before = self._alive()
             with contextlib.suppress(SafeOrtError):
-                self.replace(worker)
+                self.replace(worker, spare_objects=True)
             fresh = [processes.resident_bytes(w.pid) for w in self._alive() if w not in before]
-            self._pause = min(2 * self._pause + 1, 600) if max(fresh, default=0) > limit else 0
+            heavy = max(fresh, default=0) > limit
+            in_vain = heavy or (worker in self.workers and worker.libraries.winner)
+            self._pause = min(2 * self._pause + 1, 600) if in_vain else 0
             self._weigh_after = sync.deadline_in(self._pause)
-            if self._pause == 1:
+            if heavy and self._pause == 1:
                 log("warning", f"A new worker needs {max(fresh)} bytes, over max_memory={limit}.")
         self._later("weigh", _WEIGH_EVERY, Pool._weigh)
 

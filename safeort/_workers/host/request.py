@@ -171,7 +171,7 @@ class Request:
 
     def send(self, body: messages.Body, places: Sequence[object] | None = None) -> list[Any]:
         """The results. If `places` is given there is one for each, which it may be."""
-        return self.read(self._exchange(body), places)
+        return self.read(self.exchange(body), places)
 
     def read(self, data: bytes, places: Sequence[object] | None) -> list[Any]:
         lane = self._lane
@@ -182,15 +182,18 @@ class Request:
         except SafeOrtError:
             lane.info = lane.held = None
             raise
-        reader = replies.Reader(lane.page, self._fetch(done.large), self._adopt)
+        reader = replies.Reader(lane.page, self.fetch(done.large), self._adopt)
         results = reader.read(done.values, places)
         self.outputs = reader.views
-        for slot in self._for_results:
-            slot.kept = True
+        self.keep_results()
         lane.info = lane.held = None
         return results
 
-    def _exchange(self, body: messages.Body) -> bytes:
+    def keep_results(self) -> None:
+        for slot in self._for_results:
+            slot.kept = True
+
+    def exchange(self, body: messages.Body) -> bytes:
         lane, request = self._lane, messages.Envelope(body, self._attachments)
         lane.held = self.held
         try:
@@ -204,12 +207,12 @@ class Request:
         self._attachments, self._unconfirmed = {}, []
         return data
 
-    def _fetch(self, wanted: list[tuple[str, tuple[int, ...]]]) -> list[Array]:
+    def fetch(self, wanted: list[tuple[str, tuple[int, ...]]]) -> list[Array]:
         if not wanted:
             return []
         kinds = [(shape, page.TYPES[code]) for code, shape in wanted]
         rooms = [self.reserve(*kind, result=True) for kind in kinds]
-        data = memoryview(self._exchange(messages.Room([room and room[1] for room in rooms])))
+        data = memoryview(self.exchange(messages.Room([room and room[1] for room in rooms])))
         arrays = []
         for room, (shape, dtype) in zip(rooms, kinds, strict=True):
             size = 0 if room else math.prod(shape) * dtype.itemsize

@@ -17,6 +17,7 @@ from safeort._workers.host.lane import NO_DESCRIPTORS, Lane
 from safeort._workers.host.memory.arena import Arena
 from safeort._workers.host.process import Process, start_failure
 from safeort._workers.protocol import codec, page
+from safeort.errors import SafeOrtError
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class Worker(Process):
         super().__init__(arena, on_death)
         self._idle: list[Lane] = []  # the most recently used last
         self._timer: timers.Timer | None = None
+        self.libraries = sync.Once()  # claimed by their record, if the pool's libraries are here
         _Lanes.workers.add(self)
 
     def call(
@@ -58,10 +60,7 @@ class Worker(Process):
             return act(lane, first, second, control)
         except codec.GarbageError as garbage:
             assert lane is not None
-            self.condemn(f"corrupt reply: {garbage}", culprit=lane)
-            self.ended.wait(math.inf)
-            assert self.death is not None
-            raise self.death.for_caller(lane.number, owner) from None
+            raise self.distrust(garbage, lane, owner) from None
         finally:
             calls.pop(pin, None)
             if lane is not None:
@@ -71,6 +70,13 @@ class Worker(Process):
                     abandoned.give_up(lane, claim, control)
             if queue.waiters:
                 queue.wake()
+
+    def distrust(self, garbage: codec.GarbageError, lane: Lane, owner: Owner) -> SafeOrtError:
+        """End the worker for what it has sent, and return the error for that lane's caller."""
+        self.condemn(f"corrupt reply: {garbage}", culprit=lane)
+        self.ended.wait(math.inf)
+        assert self.death is not None
+        return self.death.for_caller(lane.number, owner)
 
     def load(self) -> float:
         """How busy it is, for choosing among workers."""

@@ -1,7 +1,8 @@
 """Everything that a host and a worker say to each other.
 
-A worker keeps one table of objects: models, shared memory, companions, adapters and values on a
-device. Messages name them by number. The host's numbers are positive and the worker's negative.
+A worker keeps one table of objects: models, shared memory, companions, adapters, values on a
+device and libraries' objects. Messages name them by number. The host's numbers are positive and the
+worker's negative.
 """
 
 import itertools
@@ -133,7 +134,41 @@ class Room(NamedTuple):
     spots: list[Spot | None]
 
 
-Body = Load | Run | Invoke | Read | Write | Drop | Apply | Fail | Room
+class Operate(NamedTuple):
+    """Do something with a library's object. The reply is its outcome, or else a callback."""
+
+    operation: str  # "import", or a special method's name
+    payload: bytes  # its arguments and keywords, pickled apart, since they refer to the table
+    dropped: list[int]  # objects to free first
+    folder: str | None
+
+
+class Resume(NamedTuple):
+    """A callback's outcome. The reply is the next callback, or the outcome of their call."""
+
+    payload: bytes  # whether it raised, and what it raised or returned
+
+
+class Listen(NamedTuple):
+    """The reply is a callback from one of a library's own threads, if one comes soon."""
+
+
+def resolve(kind: str, key: object) -> object:
+    """Marks a reference in a payload. The worker's unpickler calls its own function instead."""
+    raise TypeError("Only a worker can open this pickle.")
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
+_OTHERS = """call len getitem setitem delitem contains iter next reversed enter exit lt le gt ge
+    hash neg pos abs invert int float complex index round trunc floor ceil bytes fspath array await
+    instancecheck subclasscheck"""
+# Those that a proxy has if its object has them.
+SPECIAL_METHODS = frozenset(
+    [f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")]
+    + [f"__{name}__" for name in _OTHERS.split()]
+)
+
+Body = Load | Run | Invoke | Read | Write | Drop | Apply | Fail | Room | Operate | Resume | Listen
 
 
 class Envelope(NamedTuple):

@@ -35,17 +35,17 @@ from safeort.errors import InferenceError, ModelLoadError, SafeOrtError
 
 _SLOW = 0.02  # after a run this long, the next is made in a way that Ctrl-C in the host can cancel
 
-# Serves a request that concerns the whole worker, such as a load.
-Delegate = Callable[[messages.Body, "LaneServer"], list[object]]
+# Serves a request that concerns the whole worker, such as a load. Returns results, or a reply.
+Delegate = Callable[[messages.Body, "LaneServer"], list[object] | bytes]
 
 
 class LaneServer:
     def __init__(self, message: messages.Open, delegate: Delegate, *, low_priority: bool) -> None:
         self._end = processes.WorkerEnd(message.channel)
-        self._page = None
+        self.page = None
         with contextlib.suppress(FileNotFoundError):
-            self._page = message.page and processes.attach_memory(message.page, page.SIZE)
-        self.words = page.words_of(self._page)
+            self.page = message.page and processes.attach_memory(message.page, page.SIZE)
+        self.words = page.words_of(self.page)
         self._delegate = delegate
         self._calls: dict[int, PreparedCall] = {}  # the latest of each companion, or else model
         self._using: table.LoadedModel | None = None  # so that it isn't closed under a call
@@ -54,6 +54,8 @@ class LaneServer:
         self._large: list[Array] = []  # the last reply's, until there is room for them
         self._made: list[int] = []  # and the values that it left on a device
         self._made_for = 0  # that request's tag
+        self._named: object = None
+        self._resumed: list[messages.Resume] = []
         self._repeated = 0  # the tag of the last repeat
         self._reply = b""  # and its reply, if it needs one
         self._slow = True
@@ -73,7 +75,7 @@ class LaneServer:
                 words[TAKEN] = tag
                 self._reply = self._answer(tag, data)
                 self._using = self._control = None
-                words[REPLIED] = tag
+                words[REPLIED] = tag = words[TAKEN]  # a later one, if there were callbacks
             else:
                 self._repeat()
             end.write(codec.PREFIX.pack(tag, len(self._reply)) + self._reply)
@@ -82,6 +84,25 @@ class LaneServer:
                 self._linger(count)
             self._using = self._control = None
             del data
+
+    def call_back(self, reply: bytes) -> messages.Resume:
+        """Send a callback in place of a reply, and serve the requests that it makes until its own
+        outcome comes. The thread that has the lane need not be the lane's own."""
+        words, end = self.words, self._end
+        while not self._resumed:
+            words[REPLIED] = tag = words[TAKEN]
+            end.write(codec.PREFIX.pack(tag, len(reply)) + reply)
+            tag, data = codec.read_frame(end.read, None)
+            if words[page.ABANDONED]:
+                raise EOFError
+            words[TAKEN] = tag
+            reply = self._answer(tag, data)
+        return self._resumed.pop()
+
+    def offer(self, large: list[Array], made: list[int], named: object = None) -> None:
+        """What goes with the next reply: its large tensors, its new entries in the table, and
+        whatever else it names, which must last until the host has read it."""
+        self._large, self._made, self._made_for, self._named = large, made, self.words[TAKEN], named
 
     def finish(self) -> None:
         """The values that an abandoned call left on a device are known to nobody."""
@@ -121,12 +142,16 @@ class LaneServer:
                 return self._prepare(tag, body)
             if isinstance(body, messages.Room):
                 return self._hand_over(body)
-            return self._write(self._perform(body), None)[0]
+            if isinstance(body, messages.Resume):
+                self._resumed.append(body)
+                return b""
+            results = self._perform(body)
+            return results if isinstance(results, bytes) else self._write(results, None)[0]
         except Exception as error:
             return _failure(error, loading=isinstance(body, messages.Load | None))
 
     def _prepare(self, tag: int, message: messages.Run) -> bytes:
-        key, call = message.companion or message.model, PreparedCall(message, self._page)
+        key, call = message.companion or message.model, PreparedCall(message, self.page)
         self._calls.pop(key, None)
         model = self._using = table.objects[message.model]
         values = call.first()
@@ -136,7 +161,7 @@ class LaneServer:
             self._calls[key], self.words[page.KEPT], self._slow = call, tag, True
         return reply
 
-    def _perform(self, body: messages.Body) -> list[object]:
+    def _perform(self, body: messages.Body) -> list[object] | bytes:
         match body:
             case messages.Invoke(model, method, arguments, companion):
                 loaded = self._using = table.objects[model]
@@ -146,7 +171,7 @@ class LaneServer:
             case messages.Read(value):
                 return [locality.use(table.objects[value].numpy)]
             case messages.Write(value, source):
-                locality.use(table.objects[value].update_inplace, table.unpack(source, self._page))
+                locality.use(table.objects[value].update_inplace, table.unpack(source, self.page))
                 return []
         return self._delegate(body, self)
 
@@ -154,14 +179,13 @@ class LaneServer:
         self, results: Sequence[object], places: Places | None
     ) -> tuple[bytes, list[Any], list[Array]]:
         """The reply, with its trees and the views of the tensors that it put in the page."""
-        writer = replies.Writer(self._page, self._keep)
-        self._made, self._made_for = [], self.words[TAKEN]
+        writer = replies.Writer(self.page, self._keep)
+        self.offer(writer.large, [])
         wanted = places.values() if places else [None] * len(results)
         trees = [
             replies.FILLED if result is place is not None else writer.tree(result)
             for result, place in zip(results, wanted, strict=True)
         ]
-        self._large = writer.large
         return writer.finish(trees), trees, writer.views
 
     def _keep(self, value: object) -> list[Any] | None:
@@ -175,7 +199,7 @@ class LaneServer:
             if spot is None:
                 rest.append(array.tobytes())
             else:
-                table.unpack(spot, self._page)[...] = array
+                table.unpack(spot, self.page)[...] = array
         return b"".join(rest)
 
     # Requests that come through the page.

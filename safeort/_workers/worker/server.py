@@ -24,6 +24,8 @@ from safeort._workers.worker import prepared, table
 from safeort._workers.worker.lane_server import LaneServer
 from safeort.errors import ModelLoadError, SafeOrtError
 
+_LONG_ENOUGH_TO_LOAD = 0.01  # a call into a library that took this long may have loaded a driver
+
 
 def main() -> NoReturn:
     _until_the_host_goes(lambda: _Server(json.loads(os.environ.pop(launch.MARKER))).serve())
@@ -117,10 +119,16 @@ class _Server:
             with contextlib.suppress(SafeOrtError):  # the load will say so
                 _runtimes.require(runtime)
 
-    def _perform(self, body: messages.Body, lane: LaneServer) -> list[object]:
+    def _perform(self, body: messages.Body, lane: LaneServer) -> list[object] | bytes:
         if self._broken is not None:
             raise self._broken
         match body:
+            case messages.Operate():
+                return self._operate(body, lane)
+            case messages.Listen():
+                from safeort._workers.worker import library
+
+                return library.listen(lane)
             case messages.Load():
                 return [self._load(body, lane)]
             case messages.Drop(model):
@@ -130,6 +138,15 @@ class _Server:
             case messages.Fail(how):
                 _fail(how)
         return []
+
+    def _operate(self, message: messages.Operate, lane: LaneServer) -> bytes:
+        from safeort._workers.worker import library  # late, since most workers have no use for it
+
+        late = sync.deadline_in(_LONG_ENOUGH_TO_LOAD)
+        reply = library.operate(message, lane)
+        if sync.passed(late):
+            _crash.install(self._config["evidence"])  # a driver may have put in handlers of its own
+        return reply
 
     def _load(self, message: messages.Load, lane: LaneServer) -> str:
         number, recipe, target, settings = message

@@ -40,12 +40,22 @@ def attach(number: int, attachment: messages.Attachment) -> None:
                 objects.setdefault(number, Adapter(data))
 
 
+def enter(value: object) -> int:
+    objects[number := next(_own_numbers)] = value
+    return number
+
+
 def keep(value: Any) -> list[Any] | None:
     """Enter a tensor that is on a device, and describe it. Its number comes first."""
     if not (vendors.is_raw(value, "OrtValue") and value.is_tensor()):
         return None
-    objects[number := next(_own_numbers)] = value
-    return [number, value.element_type(), value.shape(), value.device_name(), value.data_ptr()]
+    return [
+        enter(value),
+        value.element_type(),
+        value.shape(),
+        value.device_name(),
+        value.data_ptr(),
+    ]
 
 
 def unpack(value: Any, lane_page: memoryview | None) -> Any:

@@ -1,0 +1,92 @@
+"""`WorkerPool.import_module`: crashes, hangs, Ctrl-C, replacing workers, forks and closing."""
+
+from pathlib import Path
+
+import pytest
+
+import safeort
+
+from support import SEGFAULT, Background, alive, posix_only, script, until
+from support.models import X, add
+
+PROGRAMS = str(Path(__file__).with_name("programs"))
+
+
+@pytest.fixture(autouse=True)
+def _toy_can_be_found(monkeypatch):
+    monkeypatch.syspath_prepend(PROGRAMS)
+
+
+def test_a_crash_loses_objects_but_not_the_module_or_sessions(tmp_path):
+    with safeort.WorkerPool(2) as pool:
+        session, toy = safeort.InferenceSession(add(1), isolated=pool), pool.import_module("toy")
+        thing, make, stop = toy.Thing(), toy.Thing.create, toy.Status.STOP
+        close = thing.close
+        with pytest.raises(safeort.WorkerCrashedError, match="toy") as found:
+            toy.call_on_threads(lambda _: toy.crash(tmp_path / "log"))
+        assert found.value.reason == SEGFAULT and found.value.native_stack
+        assert (tmp_path / "log").read_text() == "x"
+        for use in close, lambda: thing.name, lambda: toy.echo([thing]), lambda: bool(thing):
+            with pytest.raises(safeort.StaleHandleError, match=SEGFAULT):
+                use()
+        assert "StaleHandleError" in repr(thing)
+        assert make().name == "outer" and toy.Status(1) is stop and toy.pid() in pool.pids
+        assert (session.run(None, {"x": X})[0] == X + 1).all()
+
+
+def test_a_hang_a_restart_and_closing(tmp_path):
+    with safeort.WorkerPool() as pool:
+        toy, hasty = pool.import_module("toy"), pool.import_module("toy", timeout=0.2)
+        first = toy.pid()
+        with pytest.raises(safeort.DeadlineError, match=r"timeout=0\.2"):
+            toy.call(lambda: hasty.sleep(1000))
+        thing = toy.Thing()
+        assert toy.pid() != first
+        pool.restart()
+        with pytest.raises(safeort.StaleHandleError):
+            thing.child()
+        thing, call = toy.Thing(), Background(toy.hang, tmp_path / "flag")
+        until((tmp_path / "flag").exists)
+    for use in call.result, lambda: toy.hang, lambda: toy.freed, lambda: str(thing):
+        with pytest.raises(safeort.ClosedError):
+            use()
+    with pytest.raises(safeort.ClosedError):
+        pool.import_module("toy")
+
+
+@pytest.mark.slow
+def test_max_memory_spares_a_worker_for_as_long_as_it_holds_objects():
+    with safeort.WorkerPool(max_memory=150 << 20) as pool:
+        toy = pool.import_module("toy")
+        first, thing = toy.pid(), toy.grow(keep=True)
+        toy.sleep(2)
+        assert thing.name == "thing" and pool.pids == (first,)
+        del thing
+        until(lambda: toy.pid() != first and not alive(first))
+
+
+@posix_only
+def test_ctrl_c_and_fork(tmp_path):
+    script(
+        """
+        sys.path.append(PROGRAMS)
+        with safeort.WorkerPool() as pool:
+            toy = pool.import_module("toy")
+            thing, parents = toy.Thing(), toy.pid()
+            if not (child := os.fork()):
+                with pytest.raises(safeort.StaleHandleError):
+                    thing.child()
+                del thing
+                os._exit(toy.pid() == parents)
+            assert os.waitpid(child, 0)[1] == 0
+            with pytest.raises(KeyboardInterrupt):
+                toy.call(lambda: signal.raise_signal(signal.SIGINT))
+            assert thing.name == "thing"
+            Background(lambda: until(lambda: os.path.exists("flag")) and os.kill(os.getpid(), 2))
+            with pytest.raises(KeyboardInterrupt):
+                toy.hang("flag")
+            assert thing.name == "thing" and toy.pid() == parents
+        """,
+        cwd=tmp_path,
+        PROGRAMS=PROGRAMS,
+    )
