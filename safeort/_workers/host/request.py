@@ -207,6 +207,14 @@ class Request:
         self._attachments, self._unconfirmed = {}, []
         return data
 
+    def exchange_note(self, note: bytes) -> bytes | None:
+        """The reply. None if this request can't be a note, and so has not been sent."""
+        lane, offset, shared = self._lane, self._offset, self._lane.page
+        if shared is None or self._attachments or not page.write_note(shared, offset, note):
+            return None
+        lane.held = self.held
+        return lane.repeat(-offset, self.info, self._control) or page.read_note(shared, offset)
+
     def fetch(self, wanted: list[tuple[str, tuple[int, ...]]]) -> list[Array]:
         if not wanted:
             return []

@@ -12,8 +12,6 @@ from typing import Any
 from safeort._base import vendors
 from safeort._model.values import Array
 
-SCALARS = frozenset({str, int, float, bool, type(None)})
-
 # For each type, what takes a value apart into a list, and what builds it from that list.
 SIMPLE: dict[type, tuple[Callable[[Any], list[Any]], Callable[[list[Any]], object]]] = {
     list: (list, list),

@@ -135,10 +135,13 @@ class Room(NamedTuple):
 
 
 class Operate(NamedTuple):
-    """Do something with a library's object. The reply is its outcome, or else a callback."""
+    """Do something with a library's object. The reply is its outcome, or else a callback.
+    A result that is a scalar may come as that scalar's JSON alone."""
 
     operation: str  # "import", or a special method's name
-    payload: bytes  # its arguments and keywords, pickled apart, since they refer to the table
+    # Its arguments and keywords, pickled apart, since they refer to the table. If they are all
+    # scalars, it is a reference to the first argument, the other arguments, and the keywords.
+    payload: bytes | tuple[tuple[str, object], tuple[object, ...], dict[str, object]]
     dropped: list[int]  # objects to free first
     folder: str | None
 

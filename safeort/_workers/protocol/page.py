@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+
 from safeort._model.signature import DTYPES
 
 # Words that the host writes: the prepared call that it wants repeated and that request's tag,
@@ -34,3 +36,23 @@ def words_of(page: memoryview | None) -> memoryview:
 
 def padded(size: int) -> int:
     return (size + 63) & ~63
+
+
+# A note is a short request that lies in the page, and whose reply takes its place. Like a repeat,
+# it needs no system call. WHICH holds its offset, negated.
+NOTE = 32 << 10
+_LENGTH = struct.Struct("I")
+
+
+def write_note(page: memoryview, offset: int, data: bytes) -> bool:
+    """False if it doesn't fit."""
+    start = offset + _LENGTH.size
+    if fits := len(data) <= NOTE and start + len(data) <= REPLIES:
+        _LENGTH.pack_into(page, offset, len(data))
+        page[start : start + len(data)] = data
+    return fits
+
+
+def read_note(page: memoryview, offset: int) -> bytes:
+    start = offset + _LENGTH.size
+    return page[start : start + _LENGTH.unpack_from(page, offset)[0]].tobytes()

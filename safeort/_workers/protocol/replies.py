@@ -29,7 +29,8 @@ from safeort.errors import SafeOrtError, UnsupportedError
 # What malformed data makes json, numpy and unpacking raise.
 MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError)
 FILLED = 0  # the tree of an output that is in its place
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
+_decode = json.JSONDecoder().raw_decode
 
 
 class Writer:
@@ -56,7 +57,7 @@ class Writer:
         if isinstance(value, Packed):
             return "packed", value.element_type, value.shape, self._tensor(values.bytes_of(value))
         if isinstance(value, list | tuple):
-            if _SCALARS.issuperset(map(type, value)):
+            if SCALARS.issuperset(map(type, value)):
                 return "plain", value
             return "list", list(map(self.tree, value))
         if isinstance(value, dict):
@@ -105,6 +106,13 @@ def parse(data: bytes | bytearray) -> Done:
         raise error
     finally:
         del error
+
+
+def parse_scalar(data: bytes) -> object:
+    try:
+        return _decode(data.decode())[0]
+    except MALFORMED as cause:
+        raise GarbageError(f"a malformed message ({type(cause).__name__})") from None
 
 
 def _error(failed: Failed) -> SafeOrtError:

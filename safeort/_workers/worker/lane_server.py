@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import marshal
 from collections.abc import Callable, Sequence
 from time import perf_counter as clock
 from typing import Any
@@ -56,6 +56,7 @@ class LaneServer:
         self._made_for = 0  # that request's tag
         self._named: object = None
         self._resumed: list[messages.Resume] = []
+        self._frames_read = self._frames_sent = 0
         self._repeated = 0  # the tag of the last repeat
         self._reply = b""  # and its reply, if it needs one
         self._slow = True
@@ -64,40 +65,50 @@ class LaneServer:
         self._may_watch = spinning.orders_memory()
 
     def serve(self) -> None:
-        """Until the host hangs up, which raises EOFError, or has abandoned the lane."""
-        words, end = self.words, self._end
+        """Until the host hangs up or has abandoned the lane, which raises EOFError."""
+        words = self.words
         words[page.PYTHON_THREAD], words[page.THREAD] = sync.get_ident(), _crash.enter_thread()
-        for count in itertools.count(1):
-            tag, data = codec.read_frame(end.read, None)
-            if words[page.ABANDONED]:
-                return
+        while True:
+            tag, data = self._read()
             if data:
                 words[TAKEN] = tag
                 self._reply = self._answer(tag, data)
                 self._using = self._control = None
-                words[REPLIED] = tag = words[TAKEN]  # a later one, if there were callbacks
             else:
                 self._repeat()
-            end.write(codec.PREFIX.pack(tag, len(self._reply)) + self._reply)
-            self._reply = b""
+            self._send()
             if not data:
-                self._linger(count)
+                self._linger(self._frames_read)
             self._using = self._control = None
             del data
 
     def call_back(self, reply: bytes) -> messages.Resume:
         """Send a callback in place of a reply, and serve the requests that it makes until its own
         outcome comes. The thread that has the lane need not be the lane's own."""
-        words, end = self.words, self._end
+        self._reply, words = reply, self.words
+        if self._frames_read == self._frames_sent:  # a note was taken with no ring, so ask for one
+            words[AWAKE] = False
+            self._read()
+        words[UNUSUAL] = True
         while not self._resumed:
-            words[REPLIED] = tag = words[TAKEN]
-            end.write(codec.PREFIX.pack(tag, len(reply)) + reply)
-            tag, data = codec.read_frame(end.read, None)
-            if words[page.ABANDONED]:
-                raise EOFError
-            words[TAKEN] = tag
-            reply = self._answer(tag, data)
+            self._send()
+            words[TAKEN], data = self._read()
+            self._reply = self._answer(words[TAKEN], data)
         return self._resumed.pop()
+
+    def _read(self) -> tuple[int, bytes | bytearray]:
+        frame = codec.read_frame(self._end.read, None)
+        if self.words[page.ABANDONED]:
+            raise EOFError
+        self._frames_read += 1
+        return frame
+
+    def _send(self) -> None:
+        """Answer the latest request, which after a callback is not the one that began the call."""
+        self.words[REPLIED] = tag = self.words[TAKEN]
+        reply, self._reply = self._reply, b""
+        self._frames_sent += 1
+        self._end.write(codec.PREFIX.pack(tag, len(reply)) + reply)
 
     def offer(self, large: list[Array], made: list[int], named: object = None) -> None:
         """What goes with the next reply: its large tensors, its new entries in the table, and
@@ -213,19 +224,32 @@ class LaneServer:
         words[TAKEN] = self._repeated = tag
         began = clock()
         try:
-            call = self._calls[words[WHICH]]
-            model = self._using = table.objects[call.model]
-            control = self._new_control(call.options) if words[STOPPABLE] or self._slow else None
-            values = call.fixed or call.current(words)
-            results = call.run(model.backend, values, control)
-            if not call.deliver(results, values.places):
-                self._reply = self._write(results, values.places)[0]
+            if (which := words[WHICH]) < 0:
+                self._answer_note(-which)
+            else:
+                call = self._calls[which]
+                model = self._using = table.objects[call.model]
+                stoppable = words[STOPPABLE] or self._slow
+                control = self._new_control(call.options) if stoppable else None
+                values = call.fixed or call.current(words)
+                results = call.run(model.backend, values, control)
+                if not call.deliver(results, values.places):
+                    self._reply = self._write(results, values.places)[0]
         except Exception as error:
             self._reply = _failure(error, loading=False)
         took = clock() - began
         words[UNUSUAL] = bool(self._reply)
         words[QUICK], self._slow = self._may_spin and took < WORKER_SPIN, took > _SLOW
         words[REPLIED] = tag
+
+    def _answer_note(self, offset: int) -> None:
+        assert self.page is not None
+        reply = self._delegate(
+            messages.Operate(*marshal.loads(page.read_note(self.page, offset))), self
+        )
+        assert isinstance(reply, bytes)
+        called_back = self.words[TAKEN] != self._repeated
+        self._reply = reply if called_back or not page.write_note(self.page, offset, reply) else b""
 
     def _linger(self, frames_read: int) -> None:
         """Serve quick repeats for as long as they keep coming."""
@@ -238,6 +262,8 @@ class LaneServer:
             if self._may_watch and words[ASKED] != self._repeated:
                 paid_off |= clock() < until  # if it is later, the host had taken this thread's core
                 self._repeat()
+                if self._frames_read > self._frames_sent:  # it made callbacks, through the channel
+                    self._send()
                 until = clock() + WORKER_SPIN
             elif clock() > until:
                 break

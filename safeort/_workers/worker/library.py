@@ -7,6 +7,7 @@ import contextlib
 import copy
 import importlib
 import io
+import json
 import math
 import operator
 import os
@@ -21,8 +22,9 @@ import numpy as np
 
 from safeort._base import sync, unpatched
 from safeort._workers import interpreter
-from safeort._workers.protocol import messages, page
+from safeort._workers.protocol import messages, page, replies
 from safeort._workers.worker import library_values as values
+from safeort._workers.worker import table
 from safeort._workers.worker.lane_server import LaneServer
 from safeort._workers.worker.library_values import Held
 from safeort.errors import UnsupportedError
@@ -80,7 +82,8 @@ def operate(message: messages.Operate, lane: LaneServer) -> bytes:
         _Host.folder = folder
         with contextlib.suppress(OSError):
             os.chdir(folder or os.curdir)
-    values.free(dropped)
+    for number in dropped:
+        table.objects.pop(number, None)
     writer = values.Writer(lane.page)
     try:
         outcome = _perform(operation, payload, lane, writer)
@@ -88,14 +91,21 @@ def operate(message: messages.Operate, lane: LaneServer) -> bytes:
         trace = "".join(traceback.format_exception(type(error), error, _below_us(error)))
         outcome = "raised", writer.tree(error), trace
     writer.sources.clear()  # so that the functions among them are released with this reply
+    if outcome[0] == "returned" and type(outcome[1]) in replies.SCALARS and not _released:
+        return json.dumps(outcome[1]).encode()
     return _reply(lane, writer, *outcome)
 
 
 def _perform(
-    operation: str, payload: bytes, lane: LaneServer, writer: values.Writer
+    operation: str, payload: Any, lane: LaneServer, writer: values.Writer
 ) -> tuple[Any, ...]:
     sources = writer.sources
-    arguments, keywords = _decode(payload, lane, sources)
+    if type(payload) is bytes:
+        arguments, keywords = _decode(payload, lane, sources)
+    else:
+        reference, others, keywords = payload
+        sources.append(values.find(reference[0], reference[1], None))
+        arguments = sources[0].value, *others
     target, outer = arguments[0], _this.lane
     try:
         _this.lane = lane

@@ -88,11 +88,6 @@ def find(kind: str, key: Any, lane_page: memoryview | None) -> Held:
     return held
 
 
-def free(numbers: list[int]) -> None:
-    for number in numbers:
-        table.objects.pop(number, None)
-
-
 _special_methods: dict[type, str] = {}
 
 
@@ -134,7 +129,7 @@ class Writer(replies.Writer):
 
     def tree(self, value: Any, route: Name = ()) -> Any:
         cls = type(value)
-        if cls in copies.SCALARS and (cls is not int or value.bit_length() < 1000):
+        if cls in replies.SCALARS and (cls is not int or value.bit_length() < 1000):
             return value
         if cls is list and _is_plain(value):
             return "plain", value
@@ -162,7 +157,7 @@ class Writer(replies.Writer):
 def _is_plain(items: list[Any]) -> bool:
     kinds = set(map(type, items))
     huge = int in kinds and any(type(n) is int and n.bit_length() >= 1000 for n in items)
-    return kinds <= copies.SCALARS and not huge
+    return kinds <= replies.SCALARS and not huge
 
 
 def _take_apart(value: Any) -> tuple[str, Any]:

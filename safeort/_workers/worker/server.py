@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import math
 import os
@@ -11,6 +12,8 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable
+from time import perf_counter as clock
+from types import ModuleType
 from typing import Any, NoReturn
 
 from safeort import _crash, _runtimes
@@ -126,9 +129,7 @@ class _Server:
             case messages.Operate():
                 return self._operate(body, lane)
             case messages.Listen():
-                from safeort._workers.worker import library
-
-                return library.listen(lane)
+                return bytes(self._library.listen(lane))
             case messages.Load():
                 return [self._load(body, lane)]
             case messages.Drop(model):
@@ -139,12 +140,16 @@ class _Server:
                 _fail(how)
         return []
 
-    def _operate(self, message: messages.Operate, lane: LaneServer) -> bytes:
+    @functools.cached_property
+    def _library(self) -> ModuleType:
         from safeort._workers.worker import library  # late, since most workers have no use for it
 
-        late = sync.deadline_in(_LONG_ENOUGH_TO_LOAD)
-        reply = library.operate(message, lane)
-        if sync.passed(late):
+        return library
+
+    def _operate(self, message: messages.Operate, lane: LaneServer) -> bytes:
+        began = clock()
+        reply: bytes = self._library.operate(message, lane)
+        if clock() - began > _LONG_ENOUGH_TO_LOAD:
             _crash.install(self._config["evidence"])  # a driver may have put in handlers of its own
         return reply
 

@@ -7,6 +7,7 @@ that the library started has no lane, and borrows one from a *listener*.
 
 from __future__ import annotations
 
+import marshal
 from typing import Any
 
 from safeort._base import forks, sync
@@ -16,7 +17,7 @@ from safeort._workers.host import abandoned, turns
 from safeort._workers.host.call_info import CallInfo
 from safeort._workers.host.lane import Lane
 from safeort._workers.host.libraries import values
-from safeort._workers.host.libraries.home import Caller, Home
+from safeort._workers.host.libraries.home import Caller, Home, link_of
 from safeort._workers.host.pool import Pool
 from safeort._workers.host.request import Request
 from safeort._workers.protocol import messages, replies
@@ -39,10 +40,19 @@ class Conversation:
         self._info = CallInfo(caller.owner, "run")
         self.broken: BaseException | None = None  # why a request was left unanswered
 
-    def call(self, caller: Caller, control: Control, operation: str, given: object) -> Outcome:
-        request, payload = self._encode(caller, control, given)
-        dropped = self.home.take_dropped()
-        body = messages.Operate(operation, payload, dropped, working_folder())
+    def call(self, caller: Caller, control: Control, operation: str, given: Any) -> Outcome:
+        arguments, keywords = given
+        payload: Any
+        if replies.SCALARS.issuperset(map(type, (*arguments[1:], *keywords.values()))):
+            request = Request(self._lane, self._info, control)
+            payload = (
+                link_of(arguments[0]).reference(caller.pool, self.home),
+                arguments[1:],
+                keywords,
+            )
+        else:
+            request, payload = self._encode(caller, control, given)
+        body = messages.Operate(operation, payload, self.home.take_dropped(), working_folder())
         return self._serve(self._send(request, caller, control, body), caller, control)
 
     def _serve(self, outcome: Outcome, caller: Caller, control: Control) -> Outcome:
@@ -84,7 +94,10 @@ class Conversation:
         if self.broken is not None:  # and a callback has caught that
             raise self.broken
         try:
-            return self._read(request, caller, request.exchange(body))
+            data = None
+            if type(body) is messages.Operate and self._lane.info is None:  # and not a callback's
+                data = request.exchange_note(marshal.dumps((*body,)))
+            return self._read(request, caller, request.exchange(body) if data is None else data)
         except GarbageError as garbage:
             self.broken = self.home.worker.distrust(garbage, self._lane, caller.owner)
             raise self.broken from None
@@ -94,6 +107,8 @@ class Conversation:
             raise
 
     def _read(self, request: Request, caller: Caller, data: bytes) -> Outcome:
+        if not data.startswith(b"["):
+            return ["returned", replies.parse_scalar(data)]
         home, done = self.home, replies.parse(data)
         match done.values:
             case [_, "callback", [_, int(number)], _] if number in home.functions:

@@ -84,10 +84,10 @@ class Pickler(pickle.Pickler):
     def _error_parts(self, error: BaseException) -> tuple[object, ...]:
         """Only what is sure to cross. If the library lets it out again, the original is raised."""
         cls, message, arguments, state = copies.error_parts(error)
-        if not copies.SCALARS.issuperset(map(type, arguments)):
+        if not replies.SCALARS.issuperset(map(type, arguments)):
             cls = Exception if isinstance(error, BaseExceptionGroup) else cls
             arguments = (message,)
-        state = {name: each for name, each in state.items() if type(each) in copies.SCALARS}
+        state = {name: each for name, each in state.items() if type(each) in replies.SCALARS}
         self._home.errors[number := next(messages.numbers)] = error
         return cls, message, arguments, state | {copies.ORIGIN: number}
 
