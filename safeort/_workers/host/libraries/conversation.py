@@ -96,7 +96,8 @@ class Conversation:
         try:
             data = None
             if type(body) is messages.Operate and self._lane.info is None:  # and not a callback's
-                data = request.exchange_note(marshal.dumps((*body,)))
+                fields: Any = tuple(body)
+                data = request.exchange_note(marshal.dumps(fields))
             return self._read(request, caller, request.exchange(body) if data is None else data)
         except GarbageError as garbage:
             self.broken = self.home.worker.distrust(garbage, self._lane, caller.owner)

@@ -39,10 +39,9 @@ class Library:
 
     def perform(self, operation: str, arguments: tuple[Any, ...], keywords: Any) -> Any:
         """`arguments` begin with the proxy that is operated on."""
-        check_open(self.pool)
         try:
             while not (outcome := self._attempt(operation, (arguments, keywords))):
-                check_open(self.pool)
+                pass
         except SafeOrtError:
             check_open(self.pool)
             raise
@@ -58,6 +57,7 @@ class Library:
         """Empty if the worker went before anything had been sent to it."""
         timeout, importing = self._timeout, operation == "import"
         if importing:
+            check_open(self.pool)
             timeout = timeout and max(timeout, _LEAST_FOR_IMPORT)
         else:
             link_of(given[0][0]).check()
