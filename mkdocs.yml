@@ -23,6 +23,7 @@ nav:
       - swapping.md
       - isolation.md
       - pools.md
+      - libraries.md
       - devices.md
       - crashes.md
       - openvino.md

@@ -16,7 +16,16 @@ import traceback
 import harness  # isort: skip - first, because it turns telemetry off
 
 # The last keeps its large sessions open until the end.
-TOPICS = ("calls", "load", "bindings", "pools", "starting", "openvino_api", "generation")
+TOPICS = (
+    "calls",
+    "load",
+    "bindings",
+    "pools",
+    "starting",
+    "openvino_api",
+    "libraries",
+    "generation",
+)
 
 
 def parse(rows):

@@ -84,9 +84,24 @@ def test_ctrl_c_and_fork(tmp_path):
             assert thing.name == "thing"
             Background(lambda: until(lambda: os.path.exists("flag")) and os.kill(os.getpid(), 2))
             with pytest.raises(KeyboardInterrupt):
-                toy.hang("flag")
+                thing.work("flag")
             assert thing.name == "thing" and toy.pid() == parents
+            again = Background(thing.work, "second")
+            time.sleep(0.1)
+            os.remove("flag")
+            until(lambda: os.path.exists("second") or again.error)
+            os.remove("second")
+            again.result()
         """,
         cwd=tmp_path,
         PROGRAMS=PROGRAMS,
     )
+
+
+def test_a_reply_that_makes_no_sense_ends_the_worker():
+    with safeort.WorkerPool() as pool:
+        writer = pool.import_module("safeort._workers.worker.library_values").Writer
+        lie = ["copy", "array", [["plain", [1]], ["copy", "dtype", ["|O"]], "12345678"]]
+        lying = pool.import_module("builtins").eval(f"lambda *_: {lie}", {})
+        with pytest.raises(safeort.WorkerCrashedError, match="corrupt reply"):
+            writer.tree = lying

@@ -56,6 +56,14 @@ class Thing:
         with self.lock:
             return function(self)
 
+    def work(self, flag):
+        """Fails if it is called twice at once."""
+        assert self.lock.acquire(blocking=False)
+        open(flag, "w").close()
+        while os.path.exists(flag):
+            time.sleep(0.01)
+        self.lock.release()
+
     def point_at(self, name, array):
         self.address = array.ctypes.data, array.nbytes
 

@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from safeort._base import forks
+from safeort._base import forks, sync
+from safeort._base.control import Control
 from safeort._workers.host.call_info import Owner
 from safeort._workers.host.libraries import proxy
 from safeort._workers.host.libraries.proxy import Proxy
@@ -36,6 +37,7 @@ class Home:
         self.errors: dict[int, BaseException] = {}  # that have gone to it, and may come back
         self.listeners: set[object] = set()  # those that are free to take a callback
         self.busy_until = 0.0  # how long new calls wait for one that was interrupted
+        self.interrupted: dict[object, object] = {}  # the lanes of such calls, by their methods
         self._proxies: dict[int, Entry] = {}  # by their objects' addresses
         self._dropped: collections.deque[Entry] = collections.deque()
 
@@ -57,6 +59,13 @@ class Home:
         entry.key, entry.number = address, number
         self._proxies[address] = entry
         return made
+
+    def await_interrupted(self, method: object, control: Control) -> None:
+        """Native objects seldom survive two calls at once, which their caller never asked for."""
+        while self.interrupted.get(method) in self.worker.turns.abandoned:
+            control.check()
+            sync.sleep(0.002)
+        self.interrupted.pop(method, None)
 
     def take_dropped(self) -> list[int]:
         """The ledger frees these objects soon in any case. A call names them so that they have

@@ -108,10 +108,14 @@ class Library:
                 if conversation.broken is not None:
                     conversation.broken = None  # its traceback leads back to the conversation
                     home.busy_until = sync.deadline_in(_AFTER_INTERRUPT)
+                    if operation == "__call__" and link_of(given[0][0]).home is not None:
+                        home.interrupted[link_of(given[0][0]).key] = lane
             lane.info = lane.held = None
             worker.served = True
             return outcome
 
+        if home.interrupted and operation == "__call__":
+            home.await_interrupted(link_of(given[0][0]).key, control)
         try:
             return worker.call(turns.FREE, self.owner, control, act)
         except WorkerCrashedError:
