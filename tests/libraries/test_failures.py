@@ -98,6 +98,19 @@ def test_ctrl_c_and_fork(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_program_can_exit_with_its_pool_open_and_a_function_in_the_library():
+    code = """
+        sys.path.append(PROGRAMS)
+        toy = safeort.WorkerPool().import_module("toy")
+        thing = toy.Thing()
+        toy.fail() if FAIL else toy.subscribe(print)
+        """
+    assert script(code, PROGRAMS=PROGRAMS, FAIL=False).stderr == ""
+    failed = script(code, PROGRAMS=PROGRAMS, FAIL=True, expect=1)
+    assert failed.stderr.endswith("toy.ToyError: code 7: no good\n")
+
+
 def test_a_reply_that_makes_no_sense_ends_the_worker():
     with safeort.WorkerPool() as pool:
         writer = pool.import_module("safeort._workers.worker.library_values").Writer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -242,7 +243,11 @@ class Pool:
                 worker.exited.wait(sync.remaining(deadline, _SLOW_DEATH))
         self.arena.close()
 
-    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+    def __del__(
+        self, getpid: Callable[[], int] = os.getpid, exiting: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        if exiting():  # modules are half gone, and the workers die with this process
+            return
         if getattr(self, "_host", None) == getpid() and not self.closed:  # and not a forked child
             self.close(False)
 
