@@ -83,7 +83,7 @@ def operate(message: messages.Operate, lane: LaneServer) -> bytes:
         with contextlib.suppress(OSError):
             os.chdir(folder or os.curdir)
     for number in dropped:
-        table.objects.pop(number, None)
+        table.free(number)
     writer = values.Writer(lane.page)
     try:
         outcome = _perform(operation, payload, lane, writer)

@@ -102,7 +102,7 @@ class _Server:
         self._lanes.pop(number).finish()
 
     def _forget(self, number: int) -> None:
-        table.objects.pop(number, None)
+        table.free(number)
         for lane in list(self._lanes.values()):
             lane.forget(number)
 

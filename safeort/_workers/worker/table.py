@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from safeort._base import vendors
+from safeort._base import sync, vendors
 from safeort._base.control import Companion
 from safeort._model.values import Adapter, Packed
 from safeort._runtimes.protocol import Backend
@@ -16,6 +16,7 @@ from safeort._workers.protocol import messages, page
 
 objects: dict[int, Any] = {}
 _own_numbers = itertools.count(-1, -1)
+_freeing: dict[int, sync.Latch] = {}
 
 
 class LoadedModel:
@@ -43,6 +44,18 @@ def attach(number: int, attachment: messages.Attachment) -> None:
 def enter(value: object) -> int:
     objects[number := next(_own_numbers)] = value
     return number
+
+
+def free(number: int) -> None:
+    """If another thread has begun to free the object, this waits a while for it to finish. Not for
+    ever, since a destructor may be waiting for this very thread."""
+    mine = sync.Latch()
+    first = _freeing.setdefault(number, mine)
+    if first is mine:
+        objects.pop(number, None)
+        del _freeing[number]
+        mine.set()
+    first.wait(1)
 
 
 def keep(value: Any) -> list[Any] | None:
