@@ -17,6 +17,7 @@ nav:
       - desktop.md
       - service.md
       - migration.md
+      - libraries.md
   - Using safeort:
       - installing.md
       - devices.md

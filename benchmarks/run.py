@@ -24,6 +24,7 @@ TOPICS = (
     "starting",
     "choosing",
     "openvino_api",
+    "libraries",
     "generation",
 )
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
-from safeort._cli import common, everywhere
+from safeort._cli import advice, common, everywhere
 from safeort.errors import ModelLoadError
 
 
@@ -27,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--retries", type=int, metavar="N", help="repeats after a crash; implies --isolated"
     )
     common.add_device(parser)
+    parser.add_argument("--verify", action="store_true", help="check each device against the CPU")
+    parser.add_argument(
+        "--choose", type=str.lower, choices=("first", "fastest"), help="which device serves"
+    )
+    parser.add_argument(
+        "--start-on", metavar="NAME", help="a device that serves until a better one is ready"
+    )
     parser.add_argument("--timeout", type=common.seconds, metavar="SECONDS", help="for each run")
     parser.add_argument(
         "--openvino", action="store_true", help="protect OpenVINO's own API, such as Core, too"
@@ -86,8 +93,11 @@ def prepare(options: argparse.Namespace) -> Callable[[], object]:
         sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.abspath(program)]
     elif not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if options.module else os.path.dirname(os.path.realpath(program))
+    settings = _settings(options)
+    watcher = advice.ChurnWatcher() if settings["isolated"] is True else None
+    sys.meta_path.insert(0, advice.ImportWatcher())
     try:
-        everywhere.install(_settings(options))
+        everywhere.install(settings, on_event=watcher)
     except ValueError as error:
         raise common.UsageError(str(error)) from None
     except ModelLoadError:
@@ -139,9 +149,9 @@ def _blame_the_name(name: str) -> None:
 
 
 def _settings(options: argparse.Namespace) -> dict[str, object]:
-    names = ("device", "timeout", "workers", "retries")
+    names = ("device", "choose", "start_on", "timeout", "workers", "retries")
     settings = {name: value for name in names if (value := getattr(options, name)) is not None}
-    settings["openvino"] = options.openvino
+    settings |= {"openvino": options.openvino, "verify": options.verify}
     pool = {
         "variables": options.variable and dict(options.variable),
         **{n: getattr(options, n) for n in ("initializer", "priority", "max_memory", "dump_dir")},

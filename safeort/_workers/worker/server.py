@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import math
 import os
@@ -11,6 +12,8 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable
+from time import perf_counter as clock
+from types import ModuleType
 from typing import Any, NoReturn
 
 from safeort import _crash, _runtimes
@@ -23,6 +26,8 @@ from safeort._workers.protocol import codec, messages, page, replies
 from safeort._workers.worker import prepared, table
 from safeort._workers.worker.lane_server import LaneServer
 from safeort.errors import ModelLoadError, SafeOrtError
+
+_LONG_ENOUGH_TO_LOAD = 0.01  # a call into a library that took this long may have loaded a driver
 
 
 def main() -> NoReturn:
@@ -97,7 +102,7 @@ class _Server:
         self._lanes.pop(number).finish()
 
     def _forget(self, number: int) -> None:
-        table.objects.pop(number, None)
+        table.free(number)
         for lane in list(self._lanes.values()):
             lane.forget(number)
 
@@ -117,10 +122,14 @@ class _Server:
             with contextlib.suppress(SafeOrtError):  # the load will say so
                 _runtimes.require(runtime)
 
-    def _perform(self, body: messages.Body, lane: LaneServer) -> list[object]:
+    def _perform(self, body: messages.Body, lane: LaneServer) -> list[object] | bytes:
         if self._broken is not None:
             raise self._broken
         match body:
+            case messages.Operate():
+                return self._operate(body, lane)
+            case messages.Listen():
+                return bytes(self._library.listen(lane))
             case messages.Load():
                 return [self._load(body, lane)]
             case messages.Drop(model):
@@ -130,6 +139,19 @@ class _Server:
             case messages.Fail(how):
                 _fail(how)
         return []
+
+    @functools.cached_property
+    def _library(self) -> ModuleType:
+        from safeort._workers.worker import library  # late, since most workers have no use for it
+
+        return library
+
+    def _operate(self, message: messages.Operate, lane: LaneServer) -> bytes:
+        began = clock()
+        reply: bytes = self._library.operate(message, lane)
+        if clock() - began > _LONG_ENOUGH_TO_LOAD:
+            _crash.install(self._config["evidence"])  # a driver may have put in handlers of its own
+        return reply
 
     def _load(self, message: messages.Load, lane: LaneServer) -> str:
         number, recipe, target, settings = message
