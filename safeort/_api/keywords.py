@@ -83,6 +83,8 @@ def _verify(name: str, value: object) -> object:
             f"{name} must be True, False, a tolerance such as 0.05 or a function of (got, want), "
             f"not {value!r:.100}"
         )
+    if value == 1 and isinstance(value, numbers.Integral):  # a tolerance that a blank result meets
+        raise TypeError(f"{name}=1 could mean two things. Write True, or 1.0 for a tolerance.")
     if not 0 <= float(value) < math.inf:
         raise ValueError(
             f"{name}={value!r} is not a tolerance. Give a relative error of 0 or more, such as "

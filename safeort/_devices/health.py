@@ -24,6 +24,7 @@ class User(Protocol):
 class Health:
     def __init__(self) -> None:
         self.users: sync.Registry[User] = sync.Registry()
+        self.spoiled = False  # this process has lost it, and it now works in a worker
         self._runs: list[tuple[weakref.ref[User], int]] = []  # each one's, at the last failure
         self._strikes: list[tuple[int, float, float]] = []  # whose, how many and when
         self._blamed: dict[str, float] = {}  # errors that were the device's fault, and until when

@@ -28,7 +28,8 @@ class DeviceReport:
     A report that was made or pickled without a `status` has "usable" or "failed".
 
     A report from `session.devices()` is about that session's model. Its status may also be "slow"
-    or "untried", and a usable device has a `reason` if `verify` could not check it in full.
+    or "untried", and a usable device has a `reason` if it is waiting to take over, or if `verify`
+    could not check it in full.
     `latency` is the seconds for one run of the sample, and `difference` the largest relative error
     against the CPU. `cpu_operators` counts the operators that the device left to the CPU, by type.
     Each of those three is None if it is not known.

@@ -21,6 +21,10 @@ class Run(NamedTuple):
     def resets(self) -> bool:
         return False
 
+    @property
+    def changes_state(self) -> bool:
+        return True
+
     @classmethod
     def into(cls, places: Places, feed: Feed) -> Run:
         return cls(None, feed, places)
@@ -41,6 +45,10 @@ class Invoke(NamedTuple):
     def resets(self) -> bool:
         """Whether it ends a stateful model's sequence."""
         return self.method == "reset_state"
+
+    @property
+    def changes_state(self) -> bool:
+        return self.method == "set_state"
 
     def on(self, backend: Backend, control: Control | None) -> Any:
         return backend.call(self.method, self.arguments, control)

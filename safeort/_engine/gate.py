@@ -32,6 +32,7 @@ class Gate:
     def __init__(self, backend: Any = None, on_free: Callable[[], object] | None = None) -> None:
         self.open = backend  # None once shut
         self.runs = 0  # that have succeeded
+        self.cancelled = False
         self.used = False  # for anything else, since `idle` last looked
         self.epoch = object()  # stands for this load, and so for the state that it holds
         self.freed = sync.Latch()
@@ -76,6 +77,7 @@ class Gate:
         return list(self._pins.copy().values())
 
     def cancel(self) -> None:
+        self.cancelled = True
         if (backend := self.backend) is not None and self.callers():
             backend.cancel()
 

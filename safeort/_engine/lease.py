@@ -97,8 +97,9 @@ class Lease:
                 result = gate.enter(call, control)
                 if result is not SHUT:
                     if sequence is not None:
-                        sequence.state_in = None if call.resets else gate.epoch
-                        if call.resets:
+                        if call.resets or call.changes_state:
+                            sequence.state_in = None if call.resets else gate.epoch
+                        if sequence.state_in is None:
                             model.promoter.hurry()
                     if type(call) is Invoke:
                         gate.used = True

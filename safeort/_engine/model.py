@@ -27,6 +27,7 @@ from safeort._engine.admission.choosing import Admission, Admitted
 from safeort._engine.admission.loader import Loader, Observer
 from safeort._engine.admission.monitor import Monitor
 from safeort._engine.admission.trials import Trials
+from safeort._engine.admission.verification import Verifier
 from safeort._engine.events import Audience, Holder, Kind
 from safeort._engine.gate import CANCEL_GRACE, Gate
 from safeort._engine.jobs import Jobs
@@ -72,7 +73,7 @@ class Model:
         self.placement: Placement | None = None  # None while it isn't known where it will run
         self.device, self.in_worker, self.stateful = "", recipe.plan.isolated, False
         self.plain = False  # it has been loaded, and a run needs nothing but the gate
-        # These are for `report` alone.
+        # These are what `policy.decide` goes by.
         self._state, self._history = State.DORMANT, policy.History()
         self._number, self._runs_seen, self._struck_at = next(_numbers), 0, 0.0
         self._histories: dict[object, policy.History] = {}  # on devices that it has stepped off
@@ -143,6 +144,7 @@ class Model:
     def _leave(self, trigger: Trigger, error: SafeOrtError | None, *, for_good: bool) -> None:
         history, standing, self.placement = self._history, self.admission.standings.current, None
         assert standing is not None
+        # A driver that has failed in this process, unless only for want of memory, may stay broken.
         standing.spoiled |= history.isolated or (for_good and trigger != "memory")
         if not for_good:
             self._histories[standing], self._cause = history, error
@@ -266,7 +268,7 @@ class Model:
         assert admitted.candidate is not None
         with self._lock:
             old, backend, new = self.gate, self.gate.open, admitted.candidate.loaded.gate
-            if old is new or admitted.candidate.standing is self.admission.standings.current:
+            if old is new:
                 return True
             if cancel.on or not self.may_move() or backend is None or backend.holds_values():
                 return False
@@ -278,7 +280,7 @@ class Model:
                 self._publish(admitted, "moved")
             finally:
                 old.open = backend if self.gate is old and not self.retired else None
-        sync.soon("unload", old.settle, 1.0)
+        sync.soon("unload", _retire_when_unused, old)
         self._check_workers(new)
         self.start_timers()
         return True
@@ -423,6 +425,15 @@ class Model:
             self.promoter.join()
         for gate in self.loader.gates:
             gate.retire(wait, deadline)
+        if (verifier := self.admission.verifier) is not None and self.calls_in_flight():
+            sync.soon("unload", self._close_after_calls, verifier)
+        elif verifier is not None:
+            verifier.close(wait)
+
+    def _close_after_calls(self, verifier: Verifier) -> None:
+        while self.calls_in_flight() and not verifier.for_reference.closing.on:
+            sync.sleep(sync.SLICE)
+        verifier.close(True)
 
     def halt(self, *, cancel: bool) -> None:
         self.loader.closing.set(True)
@@ -431,6 +442,8 @@ class Model:
             gate.open = None
             if cancel:
                 gate.cancel()
+        if cancel and self.admission.verifier is not None:
+            self.admission.verifier.close(False)
 
     def calls_in_flight(self) -> int:
         return sum(len(gate.callers()) for gate in self.loader.gates)
@@ -457,6 +470,13 @@ class Model:
             self.admission.verifier.after_fork()
         self._state = State.DORMANT if survivor is None else State.SERVING
         self._history = self._history._replace(recovering=False)
+
+
+def _retire_when_unused(gate: Gate) -> None:
+    """A run that was under way during a move may yet leave values on the old device."""
+    while (backend := gate.backend) is not None and (gate.callers() or backend.holds_values()):
+        sync.sleep(sync.SLICE)
+    gate.retire(True)
 
 
 def _for_callers(error: Exception) -> Exception:

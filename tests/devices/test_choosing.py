@@ -237,6 +237,8 @@ def test_a_lost_gpu_is_tried_again_where_it_cannot_harm_the_application(gpu, iso
         session = lose()
         gpu.mend()
         until(lambda: session.run(None, FEED)[0][0] == 1 and session.device == "webgpu")
+        session.swap(add(1), warmup=FEED)
+        assert session.device == "webgpu"
         gpu.fail("lost")
         assert (session.run(None, FEED)[0][0], session.device) == (1, "cpu")
         gpu.fail("segv")

@@ -1,6 +1,7 @@
 """`verify`: a wrong device is left, and an honest one never is."""
 
 import pickle
+import threading
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ import safeort
 from safeort import DeviceUnavailableError, FallbackWarning, testing
 from safeort._engine.admission import reference, verification
 
-from support import Background, children, script, until, wrong_models
+from support import Background, children, kill, script, start_run, until, wrong_models
 from support.models import FEED, X, add, model, save_stateful
 from support.wrong_models import noise
 
@@ -121,6 +122,7 @@ def test_the_keywords_go_through_swaps_and_pickles(liar, make):
     [
         ({"verify": -0.1}, ValueError, "0 or more"),
         ({"verify": float("nan")}, ValueError, "0 or more"),
+        ({"verify": 1}, TypeError, "Write True"),
         ({"verify": "yes"}, TypeError, "True, False"),
         ({"choose": "fastets"}, ValueError, "Did you mean 'fastest'"),
         ({"start_on": "webgpu", "device": FAKE}, ValueError, "'cuda:0', 'cpu'"),
@@ -239,3 +241,43 @@ def test_install_protects_a_package_that_gives_no_sample():
             session = onnxruntime.InferenceSession(add(1), providers=["CUDAExecutionProvider"])
             assert session.run(None, FEED)[0][0] == 1 and session.device == "cpu"
         """)
+
+
+def test_a_check_goes_on_though_its_caller_gives_up_and_a_close_waits_for_it(make):
+    began, release = threading.Event(), threading.Event()
+    with testing.fake_device("cuda"):
+        session = make(add(1), device=FAKE, verify=lambda *_: began.set() or release.wait(60))
+    with safeort.RunOptions() as options:
+        first = Background(session.run, None, FEED, options)
+        assert began.wait(60)
+        second, options.terminate = start_run(session, FEED), True
+        with pytest.raises(safeort.InferenceError, match="terminate"):
+            first.result()
+    closing = Background(session.close)
+    until(lambda: session.closed)
+    release.set()
+    assert second.result()[0][0] == 1
+    closing.result()
+
+
+def test_a_reference_that_is_killed_is_started_again(liar, make):
+    session, before = make(add(1), device=FAKE, verify=True), children()
+    with pytest.warns(FallbackWarning):
+        run = Background(session.run, None, FEED)
+        kill(until(lambda: children() - before).pop())
+        assert run.result()[0][0] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*has a state")
+def test_a_state_that_is_reset_by_its_variables_is_fresh(tmp_path):
+    with testing.fake_device("openvino:GPU", wrong=True):
+        compiled = safeort.openvino.Core(verify=True).compile_model(
+            save_stateful(tmp_path / "m.xml"), "GPU"
+        )
+    with compiled:
+        request = compiled.create_infer_request()
+        (state,) = request.query_state()
+        state.state = safeort.openvino.Tensor(X.copy())
+        state.reset()
+        with pytest.raises(DeviceUnavailableError):
+            request.infer([X])

@@ -64,7 +64,7 @@ class Runnable(Handle[S]):
                 if results is not SHUT:
                     gate.runs += 1
                     if control is not None and clock() >= due:
-                        control.check()  # a late result is still late
+                        control.check()  # a late result is still late, unless `verify` made it so
                     generation.reporter.runs += 1
             except SafeOrtError as error:
                 results = generation.perform(Run(output_names, input_feed), control, (gate, error))

@@ -88,6 +88,8 @@ class Attempt:
                 raise
         except SafeOrtError as error:
             self._fail(standing, error)
+            # A driver that has failed in this process gets its next chance in a worker.
+            standing.spoiled |= not (isolated or trial)
             if error._fault == "crash":
                 self.crashes.append(Skip(Step(standing.target, standing.step.label), error))
             return None

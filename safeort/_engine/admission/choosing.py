@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safeort._base import sync
-from safeort._devices import crash_memory
+from safeort._devices import crash_memory, health
 from safeort._devices.order import Skip, bypassed, no_device, steps_for
 from safeort._engine.admission.attempt import Attempt, Candidate, Terms
 from safeort._engine.admission.contest import Contest
@@ -145,16 +145,15 @@ class Admission:
     def _bring_in(self, attempt: Attempt, standing: Standing) -> Candidate | None:
         loader = self._loader
         if standing.spoiled and not loader.plan.isolated:
-            return attempt.admit(standing, isolated=True)
-        standing.spoiled = standing.has_served  # in case it fails now
+            if found := attempt.admit(standing, isolated=True):
+                health.of(standing.target, loader.plan).spoiled = True
+            return found
         # It must take down neither a pool's other models nor, if it has failed, the application.
         if loader.plan.shared or (standing.error is not None and not loader.plan.isolated):
             if (trial := attempt.admit(standing, trial=True)) is None:
                 return None
             trial.loaded.gate.retire(True)
-        found = attempt.admit(standing)
-        standing.spoiled &= found is None
-        return found
+        return attempt.admit(standing)
 
     def _monitor(self, found: Candidate) -> None:
         standings, (gate, backend, *_) = self.standings, found.loaded
@@ -162,7 +161,7 @@ class Admission:
         if found.checker or watching or (backend.placement.stateful and len(standings.all) > 1):
             wrong = functools.partial(self._observer.wrong, gate)
             served = sync.weakly(self._served) if watching else None
-            gate.open = Monitor(backend, found.checker, wrong, served)
+            gate.open = Monitor(found.loaded, found.checker, wrong, served)
 
     def _served(self, call: Run, seconds: float) -> None:
         if self.sample.call is None:
@@ -174,5 +173,6 @@ class Admission:
     def failed_on(self, call: Run) -> None:
         """A device that the model leaves will have to pass this request before it comes back."""
         plain = type(call.feed) is dict and all(type(v) is np.ndarray for v in call.feed.values())
-        if plain and not self.standings.fastest and self.can_leave():
+        sampled = self.standings.fastest or self.standings.stand_in  # by the monitor
+        if plain and not sampled and self.can_leave():
             self.sample.keep(call)

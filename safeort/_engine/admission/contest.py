@@ -51,7 +51,7 @@ class Contest:
             for each in field:
                 each.timed = True
             return None
-        for each in field:
+        for each in field:  # a winner that has since lost is raced again after a pause
             each.slowed = each is not winner.standing and (
                 each.slowed or (self._held and each is current)
             )
@@ -98,7 +98,7 @@ class Contest:
             min(2 * self._pause, _PAUSES[1]),
         )
         for each in self._standings.all:
-            each.timed &= each.latency is None
+            each.timed &= each.latency is None  # those with no latency never ran the model
         if self._record is not None:
             self._record.remove()  # so that the next launch finds out for itself
         return True

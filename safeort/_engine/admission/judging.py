@@ -65,7 +65,9 @@ class Judge:
         found = comparison.worst(each)
         if not callable(self._verify):
             return found
-        if self._verify(list(got.values()), list(want)):
+        if (agreed := self._verify(list(got.values()), list(want))) is None:
+            raise TypeError("The verify function returned None. Have it return True or False.")
+        if agreed:
             return Comparison("right", found.error)
         also = f", and {found.detail}" if found.outcome == "wrong" else ""
         error = math.inf if found.error is None else found.error

@@ -265,6 +265,8 @@ def _needs_worker(recipe: Recipe, target: Target) -> bool:
         return True
     if Device.forked and target.accelerated and not target.fake:
         return True
+    if health.of(target, recipe.plan).spoiled:
+        return True
     return recipe.plan.auto and crash_memory.needs_worker(recipe, target)
 
 

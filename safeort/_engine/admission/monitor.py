@@ -6,16 +6,17 @@ A model that is not verified, can't move and has no state is served without one.
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from safeort._base import sync
 from safeort._base.control import Companion, Control, locked
-from safeort._engine.admission.verification import Checker
+from safeort._engine.admission.loader import Loaded
+from safeort._engine.admission.verification import Checker, Wrong
 from safeort._engine.calls import Invoke, Run
 from safeort._model.values import Feed, Places
-from safeort._runtimes.protocol import Backend
-from safeort.errors import SafeOrtError
+from safeort.errors import InvalidInputError
 
 
 class Monitor:
@@ -23,16 +24,19 @@ class Monitor:
 
     def __init__(
         self,
-        inner: Backend,
+        loaded: Loaded,
         checker: Checker | None,
-        wrong: Callable[[SafeOrtError], object],
+        wrong: Wrong,
         served: Callable[[Run, float], object] | None,
     ) -> None:
-        self._inner, self._checker, self._wrong, self._served = inner, checker, wrong, served
-        self._stateful = inner.placement.stateful
+        self._gate, self._inner = loaded.gate, loaded.backend
+        self._checker, self._wrong, self._served = checker, wrong, served
+        self._stateful = self._inner.placement.stateful
         self._turn = sync.Lock()
         self._shared_state = Companion()
-        self.sequences: sync.Registry[Companion] = sync.Registry()  # whose state is not fresh
+        self._variables: set[object] = set()  # the model's, once somebody has asked for them
+        # The states that are not fresh, each with the variables that have been reset since.
+        self.sequences = weakref.WeakKeyDictionary[Companion, set[object]]()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -55,12 +59,22 @@ class Monitor:
     def _in_sequence(self, call: Run | Invoke, control: Control | None) -> Any:
         own = control.companion if control and control.companion else None
         sequence = own if own and own.own_state else self._shared_state
-        fresh = sequence not in self.sequences.items()
-        if isinstance(call, Run) or sequence is own:
-            self.sequences.add(sequence)
-        result = self._serve(call, control, fresh)
-        if call.resets:
-            self.sequences.discard(sequence)
+        before = self.sequences.get(sequence)
+        if call.changes_state:
+            self.sequences[sequence] = set()
+        try:
+            result = self._serve(call, control, before is None)
+        except InvalidInputError:
+            if before is None:  # it was refused before it ran
+                self.sequences.pop(sequence, None)
+            raise
+        if isinstance(call, Invoke) and call.method == "query_state":
+            self._variables = set(result)
+        if isinstance(call, Invoke) and call.method == "reset_variable" and before is not None:
+            before.update(call.arguments)
+        if call.resets or (before and self.sequences[sequence] >= self._variables):
+            self.sequences.pop(sequence, None)
+            sequence.state_in = None
         return result
 
     def _serve(self, call: Run | Invoke, control: Control | None, fresh: bool) -> Any:
@@ -68,7 +82,7 @@ class Monitor:
             return call.on(self._inner, control)
         began = time.perf_counter()
         if self._checker is not None and fresh:
-            results = self._checker.serve(call, control, self._inner, self._wrong)
+            results = self._checker.serve(call, control, self._inner, self._gate, self._wrong)
         else:
             results = call.on(self._inner, control)
         if self._served is not None:

@@ -18,7 +18,7 @@ from safeort._engine.calls import Invoke, Run
 from safeort._engine.gate import SHUT, Gate
 from safeort._model.recipe import Plan
 from safeort._model.settings import PROVIDER_CALLS, WRITE_CONTEXT, Settings
-from safeort.errors import SafeOrtError
+from safeort.errors import WorkerCrashedError
 
 IDLE = 15.0
 _OPENVINO_CALLS = ("compile_model", "import_model", "set_property")
@@ -37,21 +37,19 @@ class Reference:
 
     def run(self, call: Run, control: Control) -> Sequence[object]:
         """From a fresh state, if the model has one."""
-        try:
-            if (results := self._run(call, control)) is not SHUT:
-                return results
-        except SafeOrtError as error:
-            if error._fault not in ("absent", "killed"):
-                raise
-        self._unload(self._gate)
-        loading = control.branch()
-        self._gate = self._loader.load_for_trial(self.target, loading, self._plan())
-        try:
-            if (results := self._run(call, control)) is SHUT:
-                self._loader.control(None).check()  # nothing else shuts it this soon
-            return results
-        finally:
-            idle.watch(self._gate, IDLE, self._unload)
+        for last in (False, True):  # its worker may be killed, through no fault of the model's
+            try:
+                while (results := self._run(call, control)) is SHUT:
+                    self._gate = self._loader.load_for_trial(
+                        self.target, control.branch(), self._plan()
+                    )
+                    idle.watch(self._gate, IDLE, self._unload)
+                break
+            except WorkerCrashedError:
+                self._unload(self._gate)
+                if last:
+                    raise
+        return results
 
     def _run(self, call: Run, control: Control) -> Sequence[object]:
         gate = self._gate

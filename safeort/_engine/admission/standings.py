@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 import time
 from collections.abc import Iterable
+from typing import get_args
 
+from safeort._base.faults import DeviceFault
 from safeort._devices.order import Skip, Step, bypassed
 from safeort._devices.reports import DeviceReport
 from safeort._engine.admission.timing import displaces
@@ -57,7 +60,8 @@ class Standing:
         kinds = {WorkerCrashedError: "crashed", DeadlineError: "hung"}
         status = next((name for kind, name in kinds.items() if isinstance(error, kind)), status)
         self.status, self.error, self.due = error._status or status, error, None
-        if self.has_served and self.status not in ("crashed", "wrong"):
+        may_pass = self.has_served or error._fault in get_args(DeviceFault)
+        if may_pass and self.status not in ("crashed", "wrong"):
             self.rest()
 
     def rest(self) -> None:
@@ -167,6 +171,8 @@ class Standings:
             status = "slow"
         if error is not None:
             cause = Skip(each.step, error).reason.partition("\n")[0].rstrip(".")
+            if re.search(r"\.(cc|cpp|h|hpp):\d", cause):  # which is for `error`, not for a customer
+                cause = "its driver or runtime reported an error"
             reason = f"{subject} {_SENTENCES[status]}: {cause}."
         elif status == "slow" and serving and serving.latency and each.latency:
             slower = "slower than" if each.latency > serving.latency else "hardly faster than"
@@ -178,6 +184,8 @@ class Standings:
             coming = serving is None or each in self.challengers()
             why = "yet" if coming else f"because {serving and serving.target.name} works"
             reason = f"{subject} has not been tried{'' if coming else ','} {why}."
+        elif each in self.challengers():
+            reason = f"{subject} works, and will take over as soon as the session can move."
         else:
             reason = each.note
         return DeviceReport(

@@ -23,10 +23,11 @@ from safeort._engine.admission.loader import Loaded, Loader
 from safeort._engine.admission.standings import Standing
 from safeort._engine.admission.trials import host_copy, on_the_host
 from safeort._engine.calls import Invoke, Run
+from safeort._engine.gate import Gate
 from safeort._model import values
 from safeort._model.values import Holder
 from safeort._runtimes.protocol import Backend
-from safeort.errors import DeviceUnavailableError, SafeOrtError
+from safeort.errors import ClosedError, DeviceUnavailableError, SafeOrtError
 
 SPOT_EVERY = 4.0  # seconds between checks in the background, at least
 _SHARE = 0.02  # of one core's time, which they may take in the long run
@@ -35,23 +36,64 @@ _MUCH_LARGER = 2
 _LEAST_LIMIT = 60.0  # for a check that has no `load_timeout`, in a session that has a `timeout`
 
 
+Wrong = Callable[[SafeOrtError], object]
+
+
+class _Job:
+    """One request to check. A caller waits for an `urgent` one."""
+
+    def __init__(self, call: Run, got: dict[str, object], options: object, urgent: bool) -> None:
+        self.call, self.got, self.options, self.urgent = call, got, options, urgent
+        self.done = sync.Latch()
+        self.error: Exception | None = None
+
+
+def _await(job: _Job, run: Control | None, gate: Gate) -> None:
+    """The check is part of admitting the device, so the run's `timeout` is paused meanwhile."""
+    run, began = run or Control(), time.perf_counter()
+    deadline = run.deadline
+    try:
+        run.deadline = None
+        while not job.done.wait(sync.SLICE):
+            run.check()
+            if gate.cancelled:
+                raise ClosedError("The run was cancelled because its session was closed.")
+    finally:
+        run.deadline = deadline and deadline + time.perf_counter() - began
+    if job.error is not None:
+        raise job.error
+
+
 class Verifier:
-    """What the checks on all of one model's devices share."""
+    """What the checks on all of one model's devices share.
+
+    The reference has a loader of its own, because it must outlast the runs that a close waits for.
+    """
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
+        self.for_reference = Loader(loader.recipe())
         self.warned = False
-        self._checkers: dict[Standing, Checker] = {}
-        self.after_fork()
-
-    def after_fork(self) -> None:
         self.lock = sync.Lock()
         self._judge: judging.Judge | None = None
+        self._checkers: dict[Standing, Checker] = {}
+
+    def after_fork(self) -> None:
+        for gate in self.for_reference.gates:
+            gate.disown()
+        self.for_reference.after_fork(Gate())
+        self.lock, self._judge = sync.Lock(), None
+
+    def close(self, wait: bool) -> None:
+        self.for_reference.closing.set(True)
+        self.for_reference.snapshot = None
+        for gate in self.for_reference.gates:
+            gate.retire(wait, 0)
 
     @property
     def judge(self) -> judging.Judge:
         if self._judge is None:
-            self._judge = judging.Judge(self.loader)
+            self._judge = judging.Judge(self.for_reference)
         return self._judge
 
     def checker(self, standing: Standing, *, afresh: bool = False) -> Checker:
@@ -76,6 +118,7 @@ class Checker:
         self._outputs: list[str] = []
         self._half = False
         self._next_spot, self._credit, self._credit_at = 0.0, _SAVED, time.perf_counter()
+        self._busy: dict[_Job, None] = {}
         self._record = None
         if standing.target.name != "cpu" or standing.target.fake:
             digest = "" if standing.target.fake else self._loader.digest
@@ -96,6 +139,7 @@ class Checker:
         """For each load. Returns False if the device is itself the reference."""
         backend = loaded.backend
         self._outputs, self._next_spot = [port.name for port in backend.signature.outputs], 0.0
+        self._busy = {}  # after a fork, their threads are gone
         if backend.placement.device == "cpu":
             return False
         self._half = screening.may_use_half(loaded.target, backend.placement)
@@ -124,11 +168,7 @@ class Checker:
         return list(dict.fromkeys(call.places or call.names or self._outputs))
 
     def serve(
-        self,
-        call: Run,
-        control: Control | None,
-        backend: Backend,
-        wrong: Callable[[SafeOrtError], object],
+        self, call: Run, control: Control | None, backend: Backend, gate: Gate, wrong: Wrong
     ) -> Sequence[object]:
         """Make the call, and check it if it needs that. `wrong` is told if the device fails."""
         copy = None
@@ -154,17 +194,15 @@ class Checker:
             self._doubt(f"a request can't be copied: {cause}")
             copy = None
         try:
-            if copy is not None and urgent:
-                self._check_meanwhile(copy, got, control)
-            elif copy is not None:
-                self._next_spot = math.inf  # until this one is over
-                sync.soon("verify", self._spot_check, copy, got, control and control.options, wrong)
+            if copy is not None:
+                job = _Job(copy, got, control and control.options, urgent)
+                sync.soon("verify", self._work, job, wrong)
+                if urgent:
+                    _await(job, control, gate)
             if self.error is not None:
                 wrong(self.error)
                 raise _refusal(str(self.error))
         except SafeOrtError as error:
-            if self._loader.closing.on:
-                error._fault = "absent"  # so that after a swap, the new model gets the call
             error._spent = _in_place(call) and not (copy and _restore(call, copy))
             raise
         return results
@@ -174,7 +212,8 @@ class Checker:
             return False
         self._credit = min(_SAVED, self._credit + _SHARE * (now - self._credit_at))
         self._credit_at = now
-        return self._credit > 0
+        self._next_spot = now + SPOT_EVERY
+        return self._credit > 0 and not self._busy
 
     # Checking.
 
@@ -182,58 +221,42 @@ class Checker:
         """Check the sample, or raise."""
         if not self._covers(call) or self._standing.error is not None:
             got = dict(zip(self._names(call), map(host_copy, results), strict=False))
-            control = self._control(cancel)
+            control = self._control([self._loader.closing, *cancel])
             locked(self._verifier.lock, control.check, self._check, call, got, control)
         if self.error is not None:
             raise self.error
 
-    def _check_meanwhile(self, call: Run, got: dict[str, object], run: Control | None) -> None:
-        """While the caller waits. That is part of admitting the device, so `timeout` is paused."""
-        control, began = self._control(), time.perf_counter()
-        deadline = None
-        try:
-            if run is not None:
-                deadline, run.deadline = run.deadline, None
-                control.parent, control.options = run, run.options
-            locked(self._verifier.lock, control.check, self._check_if_new, call, got, control)
-        except SafeOrtError:
-            if run is not None:
-                run.check()  # which says it better, if it was the run that was stopped
-            raise
-        finally:
-            if run is not None and deadline is not None:
-                run.deadline = deadline + time.perf_counter() - began
-
-    def _check_if_new(self, call: Run, got: dict[str, object], control: Control) -> None:
-        """Another thread's request may have been checked while this one waited."""
-        if not (self._covers(call) and self._seen.issuperset(_oddities(got))):
-            self._check(call, got, control)
-
-    def _spot_check(
-        self,
-        call: Run,
-        got: dict[str, object],
-        options: object,
-        wrong: Callable[[SafeOrtError], object],
-    ) -> None:
+    def _work(self, job: _Job, wrong: Wrong) -> None:
+        """On a thread of its own, so that the work is not lost if its caller stops waiting."""
+        call, got, verifier = job.call, job.got, self._verifier
         control = self._control()
-        control.options = options
+        control.options = job.options
         try:
-            with self._verifier.lock:
-                reference = self._verifier.judge.reference
-                before = reference.cpu_seconds() + time.thread_time()
-                self._check(call, got, control)
-                self._credit -= max(0, reference.cpu_seconds() + time.thread_time() - before)
-        except Exception:
-            if not self._loader.closing.on:
+            self._busy[job] = None
+            with verifier.lock:
+                if not job.urgent:
+                    reference = verifier.judge.reference
+                    before = reference.cpu_seconds() + time.thread_time()
+                    self._check(call, got, control)
+                    self._credit -= max(0, reference.cpu_seconds() + time.thread_time() - before)
+                # Another thread's request may have been checked while this one waited.
+                elif not (self._covers(call) and self._seen.issuperset(_oddities(got))):
+                    self._check(call, got, control)
+            if self.error is not None:
+                wrong(self.error)
+        except Exception as error:
+            job.error = error
+            if not job.urgent and control.reason != "closed":
                 log("exception", "a check in the background failed")
-        self._next_spot = sync.deadline_in(SPOT_EVERY)
-        if self.error is not None:
-            wrong(self.error)
+        finally:
+            self._busy.pop(job, None)
+            job.done.set()
 
     def _check(self, call: Run, got: dict[str, object], control: Control) -> None:
-        if self.error is not None or judging.has_nan(call.feed):
+        if self.error is not None:
             return
+        if judging.has_nan(call.feed):
+            return self._doubt("a request that has a NaN in it can't be compared")
         call = call._replace(names=None if call.places or not call.names else list(got))
         try:
             with np.errstate(all="ignore"):
@@ -255,7 +278,7 @@ class Checker:
             self._sizes[name] = max(size_of(value), self._sizes.get(name, 0))
         self._seen |= {*(f"output {name}" for name in got), *_oddities(got)}
         self._seen |= {"varied"} if judging.is_varied(call.feed) else set()
-        self._next_spot = sync.deadline_in(SPOT_EVERY)
+        self._next_spot = max(self._next_spot, sync.deadline_in(SPOT_EVERY / 2))
         if found.outcome == "right" and before != (self._sizes, self._seen):
             self._remember(sizes=self._sizes, seen=sorted(self._seen))
 
@@ -275,7 +298,7 @@ class Checker:
     def _control(self, cancel: Sequence[Switch] = ()) -> Control:
         plan = self._loader.plan
         limit = plan.load_timeout or (plan.timeout and max(_LEAST_LIMIT, 100 * plan.timeout))
-        return self._loader.control(limit, cancel)
+        return self._verifier.for_reference.control(limit, cancel)
 
 
 def _refusal(reason: str) -> SafeOrtError:
@@ -299,6 +322,12 @@ def _content(value: object) -> object:
     return value._safeort_content if isinstance(value, Holder) else value
 
 
+def _as_array(value: object) -> object:
+    if type(value) is values.Pointer and value.device_type == "cpu":
+        return values.at_address(value.address, value.element_type, value.shape)
+    return value
+
+
 def _contents(feed: Mapping[str, object]) -> dict[str, object]:
     return {name: _content(value) for name, value in feed.items()}
 
@@ -307,8 +336,7 @@ def _oddities(results: Mapping[str, object]) -> list[str]:
     """Marks for the outputs in host memory that have a NaN or an infinity."""
     found = []
     for name, value in results.items():
-        if type(value) is values.Pointer and value.device_type == "cpu":
-            value = values.at_address(value.address, value.element_type, value.shape)
+        value = _as_array(value)
         if type(value) is np.ndarray and value.dtype.kind == "f" and not np.isfinite(value).all():
             tests = {"NaN": np.isnan, "infinity": np.isinf}
             found += [f"{kind} in {name}" for kind, test in tests.items() if test(value).any()]
@@ -324,7 +352,7 @@ def _restore(call: Run, copy: Run) -> bool:
     places = list((call.places or {}).values())
     for name, value in _contents(call.feed).items():
         if values.overlap([value], places):
-            if not isinstance(value, np.ndarray):
+            if not isinstance(value := _as_array(value), np.ndarray):
                 return False
             value[...] = copy.feed[name]
     return True
