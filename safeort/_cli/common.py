@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import shutil
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +22,13 @@ _PREFERENCE = "where to run, in order of preference, such as dml,cpu"
 
 class UsageError(Exception):
     """The command line is at fault."""
+
+
+def wrapped(lead: str, text: str) -> str:
+    """As wide as the terminal, with the later lines under the start of `text`."""
+    columns = max(60, shutil.get_terminal_size((100, 24)).columns - 1)
+    hang = " " * len(lead)
+    return textwrap.fill(text, columns, initial_indent=lead, subsequent_indent=hang) or lead
 
 
 def _devices(text: str) -> list[str]:
@@ -75,8 +84,11 @@ def add_isolated(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_model(parser: argparse.ArgumentParser, devices: str = _PREFERENCE) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a .onnx, .ort or OpenVINO .xml file")
+def add_model(
+    parser: argparse.ArgumentParser, devices: str = _PREFERENCE, *, optional: bool = False
+) -> None:
+    kinds = "a .onnx, .ort or OpenVINO .xml file"
+    parser.add_argument("model", nargs="?" if optional else None, metavar="MODEL", help=kinds)
     add_device(parser, devices)
     for flag, kind, value, purpose in (
         ("--input", assignment, "FILE.npy", "an input's value; the others are generated"),

@@ -1,28 +1,51 @@
-"""Report on the runtimes and on every device, without risking a crash."""
+"""Report on the runtimes and on every device, or try a model on each, without risking a crash."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import shutil
 import sys
-import textwrap
 from typing import Any
 
-from safeort._cli import common
-from safeort._devices import doctor
+from safeort._cli import common, model_doctor
+from safeort._cli.common import wrapped
+from safeort._devices import crash_memory, doctor, findings, verdicts
 from safeort._devices.reports import Finding, survey
+from safeort._model.files.snapshot import capture
 
 _STACK_LINES = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model(
+        parser, "the devices to try MODEL on, beside the CPU (default: all)", optional=True
+    )
     parser.add_argument("--json", action="store_true", help="print a versioned JSON report")
     parser.add_argument("--refresh", action="store_true", help="forget verdicts and crashes")
     parser.add_argument("--timeout", type=common.seconds, metavar="SECONDS", help="for each device")
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.model is not None:
+        return model_doctor.main(options, _candidates(options))
+    if options.device or options.input or options.shape:
+        raise common.UsageError("--device, --input and --shape need a MODEL to try.")
+    report = doctor.report(_survey(options))
+    print(json.dumps(report, indent=2) if options.json else _text(report))
+    return 1 if report["problems"] else 0
+
+
+def _candidates(options: argparse.Namespace) -> list[str]:
+    capture(options.model, copy=False)  # so that a mistyped path doesn't wait for the probes
+    if not options.device:
+        present = [name for name, verdict in _survey(options) if verdict.status != "absent"]
+        return [name for name in present if name != "cpu"]
+    for memory in (verdicts, crash_memory, findings) if options.refresh else ():
+        memory.clear()
+    return list(options.device)
+
+
+def _survey(options: argparse.Namespace) -> list[Finding]:
     done: list[str] = []
 
     def progress(text: str) -> None:
@@ -35,21 +58,12 @@ def main(options: argparse.Namespace) -> int:
 
     progress("Trying devices")
     try:
-        devices = survey(options.timeout, options.refresh, tried)
+        return survey(options.timeout, options.refresh, tried)
     finally:
         progress("")
-    report = doctor.report(devices)
-    print(json.dumps(report, indent=2) if options.json else _text(report))
-    return 1 if report["problems"] else 0
 
 
 def _text(report: dict[str, Any]) -> str:
-    columns = max(60, shutil.get_terminal_size((100, 24)).columns - 1)
-
-    def wrapped(lead: str, text: str) -> str:
-        hang = " " * len(lead)
-        return textwrap.fill(text, columns, initial_indent=lead, subsequent_indent=hang) or lead
-
     system = report["system"]
     lines = [f"safeort {system['safeort']}, Python {system['python']}, {system['platform']}"]
     lines += ["", "Packages"]
