@@ -84,8 +84,9 @@ def _compare(got: Array, want: Array, behaviour: Behaviour, limit: Tolerance) ->
             return Comparison("right", error)
         if floats and gap <= limit.absolute:
             return Comparison("right")
-        allowed = f"{limit.relative:g}" if floats else "0"
-        detail = f"differs from the CPU's by {error:.3g} of its size, where {allowed} is allowed"
+        amount = f"{error:.3g} of its size" if floats and scale else f"as much as {gap:g}"
+        allowed = f"{limit.relative:g} is allowed" if floats else "it should be the same"
+        detail = f"differs from the CPU's by {amount}, where {allowed if scale else 'that is zero'}"
     else:
         error, detail = math.inf, f"has the shape {list(got.shape)}, not {list(want.shape)}"
     filled = np.count_nonzero(want) >= max(_NOT_BLANK, want.size / 10) and scale > limit.absolute
