@@ -17,7 +17,6 @@ from safeort._devices import comparison
 from safeort._model import stability
 from safeort._model.files.snapshot import capture
 from safeort._model.values import Array
-from safeort.errors import SafeOrtError
 
 
 class Search(NamedTuple):
@@ -45,7 +44,7 @@ def search(model: str, device: str, feed: Mapping[str, Array], timeout: float) -
                     path, options, device=name, isolated=True, load_timeout=timeout, timeout=timeout
                 ) as session:
                     results.append(session.run(list(nodes), feed))
-    except (SafeOrtError, OSError) as error:
+    except Exception as error:  # onnx has errors of its own, and none may cost the user the table
         cause = str(error).partition("\n")[0]
         return Search(f"The search for the first node that differs failed: {cause}")
     limit = comparison.TOLERANCES[traits.arithmetic]

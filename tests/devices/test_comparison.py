@@ -71,3 +71,15 @@ def test_loops_are_followed_and_the_arithmetic_is_found():
     coarse = model("g (float[N] x) => (uint8[N] y) {y, s, z = DynamicQuantizeLinear(x)}")
     assert stability.of(capture(LOOP)).of("y") == "rounded"
     assert [stability.of(capture(m)).arithmetic for m in (half, coarse)] == ["half", "quantised"]
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "words"),
+    [
+        (ROW * 1.5, ROW, "by 0.5 of its size, where 0.02 is allowed"),
+        (ROW, ROW * 0, "by as much as 2, where that is zero"),
+        (np.array([7]), np.array([4]), "by as much as 3, where it should be the same"),
+    ],
+)
+def test_the_size_of_an_error_is_told(got, want, words):
+    assert words in compare(got, want, "exact", TOLERANCES["full"]).detail
