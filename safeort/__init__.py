@@ -7,6 +7,8 @@ Importing safeort imports no runtime and starts no thread. Most of safeort itsel
 when it is first used.
 """
 
+import os as _os
+import sys as _sys
 import typing as _typing
 
 from safeort import errors as errors
@@ -39,6 +41,14 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*__getattr__("__all__"), *globals()})
+
+    def _finish_importing() -> None:
+        """A child that was forked halfway through another thread's import would wait for ever."""
+        if "safeort._api" in _sys.modules:
+            import safeort._api.public  # noqa: F401
+
+    if hasattr(_os, "register_at_fork"):
+        _os.register_at_fork(before=_finish_importing)
 
 
 _exits.register()

@@ -140,7 +140,10 @@ class WorkerPool(Handle[Shared]):
             for worker in pool.workers:
                 pool.replace(worker)
 
-        replace_all() if may_wait() else sync.soon("restart", replace_all)
+        if may_wait() and not pool.waits_for_this_thread():
+            replace_all()
+        else:
+            sync.soon("restart", replace_all)
 
     def _safeort_describe(self, resource: Shared) -> str:
         return f"pids={list(self.pids)}, {len(self.sessions)} sessions"

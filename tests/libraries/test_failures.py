@@ -54,6 +54,17 @@ def test_a_hang_a_restart_and_closing(tmp_path):
         pool.import_module("toy")
 
 
+def test_a_callback_can_restart_the_pool_and_submodules_come_back():
+    with safeort.WorkerPool() as pool:
+        toy, xml = pool.import_module("toy", timeout=60), pool.import_module("xml")
+        pool.import_module("xml.dom")
+        for call in toy.call, toy.call_on_threads:
+            first = toy.pid()
+            call(lambda *_: pool.restart())
+            until(lambda first=first: not alive(first))
+        assert xml.dom.Node.TEXT_NODE == 3
+
+
 @pytest.mark.slow
 def test_max_memory_spares_a_worker_for_as_long_as_it_holds_objects():
     with safeort.WorkerPool(max_memory=150 << 20) as pool:
@@ -92,6 +103,10 @@ def test_ctrl_c_and_fork(tmp_path):
             until(lambda: os.path.exists("second") or again.error)
             os.remove("second")
             again.result()
+            Background(lambda: until(lambda: os.path.exists("flag")) and os.kill(os.getpid(), 2))
+            with pytest.raises(KeyboardInterrupt):
+                thing.work("flag")
+            pool.restart()  # which doesn't wait for that call
         """,
         cwd=tmp_path,
         PROGRAMS=PROGRAMS,

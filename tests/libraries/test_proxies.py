@@ -1,6 +1,7 @@
 """`WorkerPool.import_module`: what crosses, what a proxy can do, callbacks and exceptions."""
 
 import collections
+import contextlib
 import copy
 import datetime
 import os
@@ -18,7 +19,8 @@ import pytest
 
 import safeort
 
-from support import until
+from support import Background, until
+from support.models import add
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +137,9 @@ def test_the_working_folder_follows_the_application(pool, tmp_path, monkeypatch)
     remote = pool.import_module("os")
     monkeypatch.chdir(tmp_path)
     assert remote.getcwd() == os.getcwd()
+    with contextlib.chdir(".."):
+        safeort.InferenceSession(add(1), isolated=pool).close()
+    assert remote.getcwd() == os.getcwd()
 
 
 def test_exceptions(toy):
@@ -224,3 +229,36 @@ def test_what_cannot_work_names_the_remedy(toy):
         toy.echo(n for n in "ab")
     with safeort.WorkerPool() as other, pytest.raises(safeort.UnsupportedError, match="same pool"):
         toy.echo([other.import_module("toy").Thing()])
+
+
+def test_types_that_stand_for_a_dtype_cross_by_value(toy):
+    assert toy.np.zeros(1, "f").dtype == toy.np.float32
+    for cls in np.float32, np.bool_, bool, int:
+        assert toy.echo(cls)[0][0] is cls
+
+
+def test_an_exception_keeps_its_slots(toy):
+    with pytest.raises(np.exceptions.AxisError, match="axis 3 is out of bounds"):
+        toy.np.sum(np.zeros(2), axis=3)
+
+
+def test_a_thread_keeps_its_thread_in_the_worker(toy):
+    mine, entered, leave = toy.thread(), threading.Event(), threading.Event()
+    other = Background(toy.call, lambda: entered.set() or leave.wait(60))
+    assert entered.wait(60)
+    meanwhile = toy.thread()
+    leave.set()
+    other.result()
+    assert mine == meanwhile == toy.thread()
+
+
+def test_a_function_does_not_keep_the_arrays_of_all_its_calls(toy):
+    for n in range(5):
+        toy.save(f"frame{n}", np.ones(2))
+    assert toy.arrays_alive() == 1
+
+
+def test_a_module_is_found_where_the_application_would_find_it(pool, tmp_path, monkeypatch):
+    (tmp_path / "colorsys.py").write_text("mine = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert pool.import_module("colorsys").mine

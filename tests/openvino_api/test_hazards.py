@@ -345,3 +345,10 @@ def test_a_forked_child_runs_closes_and_exits(isolated):
         """,
         ISOLATED=isolated,
     )
+
+
+def test_an_input_that_was_not_shared_is_not_kept(core):
+    compiled, x = core.compile_model(doubled(), "CPU"), X4.copy()
+    first = compiled(x, share_inputs=False)[0].tolist()
+    x[:] = 9
+    assert compiled._infer_request.infer()[0].tolist() == first

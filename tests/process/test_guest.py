@@ -84,3 +84,17 @@ def test_without_onnxruntime_models_run_on_openvino():
         with pytest.raises(safeort.DeviceUnavailableError, match="pip install openvino"):
             safeort.InferenceSession(add(1))
         """)
+
+
+@posix_only
+def test_a_fork_waits_for_another_thread_to_finish_importing_it():
+    code = """
+        import os, sys, threading, time, safeort
+        threading.Thread(target=lambda: safeort.WorkerPool).start()
+        while "safeort._api.public" not in sys.modules:
+            time.sleep(0.001)
+        if not (child := os.fork()):
+            os._exit(not hasattr(sys.modules["safeort._api.public"], "__all__"))
+        assert os.waitpid(child, 0)[1] == 0
+        """
+    script(code, prelude=False)

@@ -7,6 +7,8 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from safeort._api.openvino import conversion
 from safeort._api.openvino.base import (
     OpenVinoHandle,
@@ -105,6 +107,8 @@ class CompiledModel(OpenVinoHandle[Slot]):
             self._safeort_states.before_run()
         control = None if state is None else control_for(slot.current.model.timeout, state)
         outputs = perform(slot, ports.call(given or ports.warm_up(), {}), control)
+        if not share_inputs:  # the caller may now change its arrays, or unmap their memory
+            given = {i: each.copy() if type(each) is ndarray else each for i, each in given.items()}
         self._safeort_last = given, outputs
         return conversion.results_of(ports.outputs, outputs, decode_strings)
 

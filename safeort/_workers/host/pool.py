@@ -202,9 +202,18 @@ class Pool:
             return
         for tenant in self.tenants.items():
             tenant.workers_changed()
+        while worker.turns.abandoned and not worker.ended.wait(sync.SLICE):
+            if not worker.turns.calls:  # nobody wants the result of what is still running
+                worker.end()
         with contextlib.suppress(SafeOrtError):  # it has died meanwhile
             worker.call(turns.ALONE, Owner(""), None, lambda *_: worker.end())
         worker.exited.wait(_SLOW_DEATH)
+
+    def waits_for_this_thread(self) -> bool:
+        """Whether one of the workers' calls may be waiting for it, as for a library's callback."""
+        thread = sync.current_thread()
+        callers = {by for worker in self.workers for _, by in worker.turns.calls.copy().values()}
+        return sync.get_ident() in callers or (thread is not None and thread.name == "callbacks")
 
     def _weigh(self) -> None:
         limit = self.settings.max_memory or 0

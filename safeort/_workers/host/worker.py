@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,12 +23,14 @@ from safeort.errors import SafeOrtError
 T = TypeVar("T")
 
 _IDLE_FOR = 1.0  # a lane that goes unused for this long is closed, unless it is the last
+_MOST_KEPT = 16  # so many threads can each keep a lane of their own
 
 
 class Worker(Process):
     def __init__(self, arena: Arena, on_death: Callable[[Worker], object]) -> None:
         super().__init__(arena, on_death)
         self._idle: list[Lane] = []  # the most recently used last
+        self._kept: dict[int, Lane] = {}  # idle too, but for one thread alone
         self._timer: timers.Timer | None = None
         self.libraries = sync.Once()  # claimed by their record, if the pool's libraries are here
         _Lanes.workers.add(self)
@@ -40,8 +43,12 @@ class Worker(Process):
         act: Callable[[Lane, Any, Any, Control | None], T],
         first: object = None,
         second: object = None,
+        keep: bool = False,
     ) -> T:
-        """Wait for `claim`'s turn, then lend `act` a lane."""
+        """Wait for `claim`'s turn, then lend `act` a lane.
+
+        Such of a thread's calls as have `keep` get the same lane, and so the same worker's thread.
+        """
         queue, pin, lane = self.turns, object(), None
         calls = queue.calls
         if control is not None and control.alone:
@@ -52,8 +59,11 @@ class Worker(Process):
                 self._await_turn(pin, owner, control)
             if self.death is not None:
                 self.check(owner, control)
+            if keep:
+                lane = self._kept.pop(get_ident(), None)
+                keep = lane is not None or len(self._kept) < min(_MOST_KEPT, _most_lanes() / 2)
             try:
-                lane = self._idle.pop()
+                lane = lane or self._idle.pop()
             except IndexError:
                 lane = self._await_lane(pin, owner, control)
             lane.pin = pin
@@ -64,12 +74,19 @@ class Worker(Process):
         finally:
             calls.pop(pin, None)
             if lane is not None:
-                if lane.info is None:
-                    self._idle.append(lane)
-                else:
+                if lane.info is not None:
                     abandoned.give_up(lane, claim, control)
+                elif keep:
+                    self._release(get_ident())  # that of a signal handler's call
+                    self._kept[get_ident()] = lane
+                else:
+                    self._idle.append(lane)
             if queue.waiters:
                 queue.wake()
+
+    def _release(self, thread: int) -> None:
+        if lane := self._kept.pop(thread, None):
+            self._idle.append(lane)
 
     def distrust(self, garbage: codec.GarbageError, lane: Lane, owner: Owner) -> SafeOrtError:
         """End the worker for what it has sent, and return the error for that lane's caller."""
@@ -147,6 +164,8 @@ class Worker(Process):
     def _close_idle_lanes(self, tags: dict[Lane, int]) -> None:
         """`tags` are those that the lanes had a while ago. The oldest lane stays, because the
         worker's main thread serves it."""
+        for thread in self._kept.copy().keys() - sys._current_frames().keys() if self._kept else ():
+            self._release(thread)
         for lane in self._lanes()[1:]:
             if tags.get(lane) == lane.tag:
                 self._close(lane)
@@ -165,6 +184,8 @@ class Worker(Process):
         """Now, and not when they are dropped: an exception that a caller keeps may hold one."""
         if (timer := self._timer) is not None:
             timer.cancel()
+        for thread in list(self._kept):
+            self._release(thread)
         for lane in list(self._idle):
             self._close(lane)
         super().close_lanes()

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from safeort._base import vendors
 from safeort._model.values import Array
 
@@ -28,6 +30,11 @@ SIMPLE: dict[type, tuple[Callable[[Any], list[Any]], Callable[[list[Any]], objec
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda p: datetime.timedelta(*p),
     ),
+}
+
+# The types that stand for a dtype. numpy would find a proxy for one unequal to every dtype.
+TYPES: dict[str, type] = {
+    str(cls): cls for cls in (bool, int, float, complex, str, bytes, *np.sctypeDict.values())
 }
 
 
@@ -95,7 +102,10 @@ def error_parts(error: BaseException) -> tuple[ErrorClass, str, tuple[Any, ...],
     with contextlib.suppress(Exception):
         message = str(error)
     _, arguments, *state = _built_in(cls).__reduce__(error)
-    return cls, message, arguments, dict(*state)
+    attributes = dict(*state)
+    if type(in_slots := object.__getstate__(error)) is tuple:
+        attributes |= in_slots[1]
+    return cls, message, arguments, attributes
 
 
 def build_error(

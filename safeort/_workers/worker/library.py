@@ -10,7 +10,6 @@ import io
 import json
 import math
 import operator
-import os
 import pickle
 import sys
 import traceback
@@ -38,10 +37,6 @@ class _Thread(unpatched.thread._local):
     lane: LaneServer | None = None  # whose request this thread is carrying out
 
 
-class _Host:
-    folder: str | None = None  # its working folder at its last call
-
-
 _this = _Thread()
 _released: collections.deque[int] = collections.deque()  # functions that the host may let go of
 _callbacks: weakref.WeakValueDictionary[object, Callback] = weakref.WeakValueDictionary()
@@ -49,12 +44,16 @@ _callbacks: weakref.WeakValueDictionary[object, Callback] = weakref.WeakValueDic
 _borrowers = sync.Queue[tuple["sync.Queue[LaneServer]", sync.Latch]]()
 
 
-def _import(name: str, path: list[str]) -> object:
-    sys.path += [entry for entry in path if entry not in sys.path]
+def _import(name: str, submodules: list[str], path: list[str]) -> object:
+    for index, entry in enumerate(path):
+        if entry not in sys.path:
+            sys.path.insert(index, entry)
     importlib.invalidate_caches()
     if sys.modules.get(_CONVERTER) is None:
         sys.modules.pop(_CONVERTER, None)
     try:
+        for each in submodules:
+            importlib.import_module(each)
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if interpreter.frozen():
@@ -77,11 +76,7 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
 
 
 def operate(message: messages.Operate, lane: LaneServer) -> bytes:
-    operation, payload, dropped, folder = message
-    if folder != _Host.folder:
-        _Host.folder = folder
-        with contextlib.suppress(OSError):
-            os.chdir(folder or os.curdir)
+    operation, payload, dropped, _ = message
     for number in dropped:
         table.free(number)
     writer = values.Writer(lane.page)
@@ -118,9 +113,7 @@ def _perform(
         lasting = values.is_fixed_member(target, arguments[1], result)
         return "member" if lasting else "returned", writer.attribute(result, arguments[1])
     if result is None and len(sources) > 1:
-        # A setter may keep only an array's address, and count on its caller to keep the array.
-        names = tuple(each for each in (*arguments, *keywords.values()) if type(each) is str)
-        sources[0].arrays[names] = [each for each in sources if type(each.value) is np.ndarray]
+        sources[0].keep_arrays((*arguments, *keywords.values()), sources)
     return "returned", writer.tree(result)
 
 

@@ -20,6 +20,7 @@ from safeort.errors import StaleHandleError
 
 Name = tuple[str, ...]  # a module's name, and the attributes that lead from it to a value
 _DEEPEST = 40  # a container that lies deeper than this, or within itself, stays behind a proxy
+_MOST_NAMES = 512  # more than any model has inputs
 
 
 class Held:
@@ -30,6 +31,19 @@ class Held:
     def __init__(self, value: object, sources: tuple[Held, ...] = (), name: Name = ()) -> None:
         self.value, self.sources, self.name = value, sources, name
         self.arrays: dict[tuple[str, ...], list[Held]] = {}  # that it was last called with
+
+    def keep_arrays(self, arguments: tuple[object, ...], sources: list[Held]) -> None:
+        """A setter may keep only an array's address, and count on its caller to keep the array.
+
+        A method keeps the latest arrays for each name, as `set_input(name, array)` needs. A
+        module's function never goes, so it keeps only its last call's.
+        """
+        if arrays := [each for each in sources if type(each.value) is np.ndarray]:
+            names = () if self.name else tuple(each for each in arguments if type(each) is str)
+            self.arrays.pop(names, None)
+            self.arrays[names] = arrays
+            for oldest in list(self.arrays)[:-_MOST_NAMES]:
+                self.arrays.pop(oldest, None)
 
     def __del__(self) -> None:
         del self.value  # before the rest
@@ -173,6 +187,8 @@ def _take_apart(value: Any) -> tuple[str, Any]:
         return "objects", [value.shape, list(value.flat)]
     if cls is np.ndarray and not value.dtype.hasobject and _describe_dtype(value.dtype):
         return "array", [value.shape, value.dtype, bytearray(value.tobytes())]
+    if cls is type and copies.TYPES.get(str(value)) is value:
+        return "plain type", [str(value)]
     if copies.is_tensor(value):
         return "tensor", copies.tensor_parts(value)
     if isinstance(value, BaseException):

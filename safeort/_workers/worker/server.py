@@ -62,7 +62,7 @@ class _Server:
         self._for_main, self._main_is_free = sync.Queue[int](), True
         _crash.install(config["evidence"])
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        _enter(config["folder"])
+        self._enter(config["folder"])
 
     def serve(self) -> NoReturn:
         """The main thread serves a lane too: a lone caller's model then runs where it would in an
@@ -147,6 +147,8 @@ class _Server:
         return library
 
     def _operate(self, message: messages.Operate, lane: LaneServer) -> bytes:
+        if message.folder != self._folder:
+            self._enter(message.folder)
         began = clock()
         reply: bytes = self._library.operate(message, lane)
         if clock() - began > _LONG_ENOUGH_TO_LOAD:
@@ -156,7 +158,7 @@ class _Server:
     def _load(self, message: messages.Load, lane: LaneServer) -> str:
         number, recipe, target, settings = message
         inheritance.adopt(settings)
-        _enter(recipe.plan.cwd)
+        self._enter(recipe.plan.cwd)
         model = table.LoadedModel(backend := _runtimes.load(recipe, target, Control(what="load")))
         if not lane.words[page.ABANDONED]:
             table.objects[number] = model
@@ -166,10 +168,10 @@ class _Server:
             native.trim_heap()
         return replies.loaded(backend.signature, backend.placement, guessing)
 
-
-def _enter(folder: str | None) -> None:
-    with contextlib.suppress(OSError):
-        os.chdir(folder or os.curdir)
+    def _enter(self, folder: str | None) -> None:
+        self._folder = folder
+        with contextlib.suppress(OSError):
+            os.chdir(folder or os.curdir)
 
 
 def _fail(how: str) -> NoReturn:

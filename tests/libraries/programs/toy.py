@@ -8,12 +8,13 @@ import os
 import queue
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 pid, thread, sleep = os.getpid, threading.get_ident, time.sleep
-freed, listeners, gate = [], [], queue.Queue()
+freed, listeners, saved, gate = [], [], [], queue.Queue()
 Point = collections.namedtuple("Point", "x y")
 
 
@@ -106,6 +107,14 @@ class Raw:
 
 def echo(*arguments, **keywords):
     return arguments, keywords
+
+
+def save(path, array):
+    saved.append(weakref.ref(array))
+
+
+def arrays_alive():
+    return sum(each() is not None for each in saved)
 
 
 def kind(value):

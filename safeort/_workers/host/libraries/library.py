@@ -20,6 +20,7 @@ from safeort.errors import DeadlineError, SafeOrtError, WorkerCrashedError
 
 _LEAST_FOR_IMPORT = 10.0  # a timeout that suits calls is often too short for loading the library
 _AFTER_INTERRUPT = 1.5  # so long, new calls wait for one that Ctrl-C has left running
+_imported: weakref.WeakKeyDictionary[Pool, dict[str, None]] = weakref.WeakKeyDictionary()
 
 
 class WorkerTraceback(Exception):  # noqa: N818 - it is never raised
@@ -35,7 +36,12 @@ class Library:
         self._path = launch.search_path()
 
     def load(self) -> Any:
-        return self.perform("import", (self._name, self._path), {})
+        """A new worker also imports the submodules that had become this module's attributes."""
+        known = _imported.setdefault(self.pool, {})
+        below = [name for name in list(known) if name.startswith(f"{self._name}.")]
+        module = self.perform("import", (self._name, below, self._path), {})
+        known[self._name] = None
+        return module
 
     def perform(self, operation: str, arguments: tuple[Any, ...], keywords: Any) -> Any:
         """`arguments` begin with the proxy that is operated on."""
@@ -117,7 +123,7 @@ class Library:
         if home.interrupted and operation == "__call__":
             home.await_interrupted(link_of(given[0][0]).key, control)
         try:
-            return worker.call(turns.FREE, self.owner, control, act)
+            return worker.call(turns.FREE, self.owner, control, act, keep=True)
         except WorkerCrashedError:
             if lanes or worker.death is None:
                 raise

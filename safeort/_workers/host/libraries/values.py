@@ -118,6 +118,7 @@ _BUILDERS: dict[str, Callable[[list[Any]], object]] = {
     "dtype": lambda parts: descr_to_dtype(*parts),
     "array": lambda parts: _build_array(*parts),
     "objects": lambda parts: np.fromiter(parts[1], object).reshape(parts[0]),
+    "plain type": lambda parts: copies.TYPES[parts[0]],
     "tensor": lambda parts: copies.build_tensor(*parts),
     "error class": lambda parts: copies.build_class(*parts),
 }
