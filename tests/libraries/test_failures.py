@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 import safeort
+from safeort._engine import policy
+from safeort._workers.host.backend import IsolatedBackend
 
 from support import SEGFAULT, Background, alive, posix_only, script, until
 from support.models import X, add
@@ -63,6 +65,24 @@ def test_a_callback_can_restart_the_pool_and_submodules_come_back():
             call(lambda *_: pool.restart())
             until(lambda first=first: not alive(first))
         assert xml.dom.Node.TEXT_NODE == 3
+
+
+def test_a_run_that_is_repeated_alone_does_not_wait_for_a_library(monkeypatch):
+    """Other runs queue behind it, and the library may be waiting for one of those."""
+    monkeypatch.setattr(policy, "next_step", lambda *_, **__: policy.Step.REPEAT_ALONE)
+    with safeort.WorkerPool() as pool:
+        session = safeort.InferenceSession(add(1), isolated=pool)
+        toy, failures = pool.import_module("toy"), [safeort.InferenceError("once")]
+        failures[0]._fault, run = "bystander", IsolatedBackend.run
+
+        def fail_once(*arguments):
+            if failures:
+                raise failures.pop()
+            return run(*arguments)
+
+        monkeypatch.setattr(IsolatedBackend, "run", fail_once)
+        (y,) = toy.call(lambda: Background(session.run, None, {"x": X}).result())
+        assert (y == X + 1).all() and not failures
 
 
 @pytest.mark.slow

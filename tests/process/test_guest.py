@@ -1,6 +1,6 @@
 """What safeort does, and doesn't do, to the process that it lives in."""
 
-from support import linux_only, script
+from support import linux_only, posix_only, script
 from support.models import add
 
 

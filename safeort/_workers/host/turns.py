@@ -14,6 +14,8 @@ from safeort.errors import UnsupportedError
 # Two claims that have a bit in common can't be served together.
 FREE, DEVICE, LOADER = 0, 1, 2
 ALONE = -1  # nor can this be served with any other
+# A library's call may be waiting for a callback's run, so it must never hold up a run.
+LIBRARY, ALONE_BUT_FOR_LIBRARIES = -2, -3
 
 MOST_AT_ONCE = 64
 
@@ -47,10 +49,18 @@ class Turns:
         claim, thread = calls[pin]
         earlier = [(other, 0) for other in self.abandoned.copy().values()]
         earlier += list(calls.values())[: list(calls).index(pin)]
-        rivals = [by for other, by in earlier if other & claim or ALONE in (other, claim)]
+        rivals = [by for other, by in earlier if _must_wait(claim, other)]
         if thread in rivals:
             raise UnsupportedError(
                 "A signal handler can't use the worker whose call it interrupted, on a device "
                 "that serves one call at a time: it would wait for itself. Use another thread."
             )
         return bool(rivals) or len(earlier) >= self.most
+
+
+def _must_wait(claim: int, earlier: int) -> bool:
+    if earlier == LIBRARY:
+        return claim == ALONE
+    if earlier in (ALONE, ALONE_BUT_FOR_LIBRARIES) or claim in (ALONE, ALONE_BUT_FOR_LIBRARIES):
+        return True
+    return claim != LIBRARY and bool(claim & earlier)

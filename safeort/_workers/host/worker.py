@@ -52,7 +52,7 @@ class Worker(Process):
         queue, pin, lane = self.turns, object(), None
         calls = queue.calls
         if control is not None and control.alone:
-            claim = turns.ALONE
+            claim = turns.ALONE_BUT_FOR_LIBRARIES
         try:
             calls[pin] = claim, get_ident()
             if len(calls) > 1 or queue.abandoned:

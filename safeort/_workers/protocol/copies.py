@@ -33,7 +33,7 @@ SIMPLE: dict[type, tuple[Callable[[Any], list[Any]], Callable[[list[Any]], objec
 }
 
 # The types that stand for a dtype. numpy would find a proxy for one unequal to every dtype.
-TYPES: dict[str, type] = {
+TYPES: dict[str, object] = {
     str(cls): cls for cls in (bool, int, float, complex, str, bytes, *np.sctypeDict.values())
 }
 

@@ -173,7 +173,7 @@ def _listen(home: Home, caller: Caller, listener: object) -> None:
     except Exception:
         home.listeners.discard(listener)
         if home.worker.death is None:  # a callback's own call was late
-            abandoned.give_up(lane, turns.FREE, control)
+            abandoned.give_up(lane, turns.LIBRARY, control)
             _ensure_listener(home, caller)
             return
         home.functions.clear()

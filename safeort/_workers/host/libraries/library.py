@@ -123,7 +123,7 @@ class Library:
         if home.interrupted and operation == "__call__":
             home.await_interrupted(link_of(given[0][0]).key, control)
         try:
-            return worker.call(turns.FREE, self.owner, control, act, keep=True)
+            return worker.call(turns.LIBRARY, self.owner, control, act, keep=True)
         except WorkerCrashedError:
             if lanes or worker.death is None:
                 raise
