@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 import safeort
+from safeort._engine import policy
+from safeort._workers.host.backend import IsolatedBackend
 
 from support import SEGFAULT, Background, alive, posix_only, script, until
 from support.models import X, add
@@ -54,6 +56,35 @@ def test_a_hang_a_restart_and_closing(tmp_path):
         pool.import_module("toy")
 
 
+def test_a_callback_can_restart_the_pool_and_submodules_come_back():
+    with safeort.WorkerPool() as pool:
+        toy, xml = pool.import_module("toy", timeout=60), pool.import_module("xml")
+        pool.import_module("xml.dom")
+        for call in toy.call, toy.call_on_threads:
+            first = toy.pid()
+            call(lambda *_: pool.restart())
+            until(lambda first=first: not alive(first))
+        assert xml.dom.Node.TEXT_NODE == 3
+
+
+def test_a_run_that_is_repeated_alone_does_not_wait_for_a_library(monkeypatch):
+    """Other runs queue behind it, and the library may be waiting for one of those."""
+    monkeypatch.setattr(policy, "next_step", lambda *_, **__: policy.Step.REPEAT_ALONE)
+    with safeort.WorkerPool() as pool:
+        session = safeort.InferenceSession(add(1), isolated=pool)
+        toy, failures = pool.import_module("toy"), [safeort.InferenceError("once")]
+        failures[0]._fault, run = "bystander", IsolatedBackend.run
+
+        def fail_once(*arguments):
+            if failures:
+                raise failures.pop()
+            return run(*arguments)
+
+        monkeypatch.setattr(IsolatedBackend, "run", fail_once)
+        (y,) = toy.call(lambda: Background(session.run, None, {"x": X}).result())
+        assert (y == X + 1).all() and not failures
+
+
 @pytest.mark.slow
 def test_max_memory_spares_a_worker_for_as_long_as_it_holds_objects():
     with safeort.WorkerPool(max_memory=150 << 20) as pool:
@@ -92,6 +123,10 @@ def test_ctrl_c_and_fork(tmp_path):
             until(lambda: os.path.exists("second") or again.error)
             os.remove("second")
             again.result()
+            Background(lambda: until(lambda: os.path.exists("flag")) and os.kill(os.getpid(), 2))
+            with pytest.raises(KeyboardInterrupt):
+                thing.work("flag")
+            pool.restart()  # which doesn't wait for that call
         """,
         cwd=tmp_path,
         PROGRAMS=PROGRAMS,
