@@ -161,6 +161,20 @@ class Engine:
         self.player.join()
 
 
+def explain(session):
+    """Where the model runs, why, and whether trying the GPU again makes sense. It never waits."""
+    if session is None:
+        return "Starting…", "", False
+    device, reports = session.device, session.devices()
+    heading = f"Running on {device}"
+    refused = [report for report in reports if report.status not in ("usable", "untried", "absent")]
+    if refused or device != "cpu":
+        return heading, "\n".join(report.reason for report in refused), device == "cpu"
+    if any(report.name != "cpu" and report.status != "absent" for report in reports):
+        return heading, "The CPU does the work while the GPU is being tried.", False
+    return heading, "No GPU was found that this application can use.", True
+
+
 class Window(tk.Tk):
     def __init__(self, engine):
         super().__init__()
@@ -213,16 +227,10 @@ class Window(tk.Tk):
             self.labels[topic]["text"] = text
         if self.engine.picture is not None:
             self.image.paste(self.engine.picture)
-        session = self.engine.session
-        reports = session.devices() if session else []  # which never waits
-        present = [report for report in reports if report.status != "absent"]
-        why = "\n".join(report.reason for report in present if report.reason)
-        if session and len(present) == 1:
-            why = "No GPU was found that this application can use."
-        self.labels["device"]["text"] = f"Running on {session.device}" if session else "Starting…"
+        device, why, may_retry = explain(self.engine.session)
+        self.labels["device"]["text"] = device
         self.labels["why"]["text"] = why
-        refused = any(report.status not in ("usable", "untried") for report in reports)
-        self.retry["state"] = "normal" if refused and session.device == "cpu" else "disabled"
+        self.retry["state"] = "normal" if may_retry else "disabled"
         self.after(30, self.refresh)
 
     def run(self):

@@ -7,7 +7,9 @@ import textwrap
 
 import pytest
 
-from support import script
+from support import python, source
+
+pytestmark = pytest.mark.timeout(420)  # a software GPU compiles for minutes on a busy machine
 
 # A scene is a generator, which yields each condition that it waits for while the window runs.
 DRIVER = """
@@ -30,7 +32,7 @@ def reads():
 
 def advance(condition, deadline):
     if condition():
-        condition, deadline = next(steps, None), time.monotonic() + 80
+        condition, deadline = next(steps, None), time.monotonic() + 240
     if condition is None:
         return window.tk.call(window.protocol("WM_DELETE_WINDOW"))
     assert time.monotonic() < deadline, (steps.gi_frame.f_lineno, list(map(shown, window.labels)))
@@ -45,22 +47,28 @@ until(lambda: not children(), 3)
 """
 
 
+def play(scene):
+    code = source(textwrap.dedent(scene) + DRIVER)
+    done = python("-X", "faulthandler", "-W", "error::ResourceWarning", "-c", code, timeout=400)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
 @pytest.fixture
-def play(gpu):
+def display(monkeypatch):
     pytest.importorskip("tkinter")
     if not (shutil.which("Xvfb") or os.environ.get("CI")):
         pytest.skip("needs Xvfb")
     command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            env = {"DISPLAY": f":{int(server.stdout.readline())}"}
-            yield lambda scene: script(textwrap.dedent(scene) + DRIVER, env=env)
+            monkeypatch.setenv("DISPLAY", f":{int(server.stdout.readline())}")
+            yield
         finally:
             server.terminate()
 
 
-def test_it_carries_on_through_a_crash_a_lost_device_and_a_wrong_one(play):
-    done = play("""
+def test_it_carries_on_through_a_crash_a_lost_device_and_a_wrong_one(gpu, display):
+    play("""
         def scene():
             assert shown("device") == "Starting…"
             yield on("webgpu")
@@ -74,7 +82,6 @@ def test_it_carries_on_through_a_crash_a_lost_device_and_a_wrong_one(play):
             gpu.fail("lost")
             yield lambda: "could not run this model" in shown("why")
             yield on("cpu")
-            print(shown("why"))
 
             gpu.mend()
             window.retry.invoke()
@@ -83,16 +90,20 @@ def test_it_carries_on_through_a_crash_a_lost_device_and_a_wrong_one(play):
             gpu.fail("wrong")
             yield lambda: "wrong results" in shown("why")
             yield on("cpu")
-            print(shown("why"))
+            window.labels["result"]["text"] = ""
             yield lambda: shown("result") == "The text is marked in green."
+
+            gpu.mend()
+            window.retry.invoke()
+            yield on("webgpu")
             assert engine.session.stats().failures == 0
         """)
-    assert "Traceback" not in done.stderr
 
 
-def test_the_user_changes_model_and_quits_in_the_middle_of_loads(play):
-    done = play("""
+def test_the_user_changes_model_and_quits_in_the_middle_of_loads(gpu, display):
+    play("""
         def scene():
+            gpu.fail("hang")  # so that a trial of the GPU is always under way
             window.choices["Read text"].invoke()
             yield reads()
             assert engine.session.generation == 1
@@ -100,12 +111,19 @@ def test_the_user_changes_model_and_quits_in_the_middle_of_loads(play):
             window.choices["Find text"].invoke()
             yield lambda: shown("status") == "Loading “Find text”…"
             window.choices["Read text"].invoke()
-            yield lambda: shown("status") == "“Read text” is ready."
+            yield lambda: engine.session.generation == 2
             yield reads()
+            assert engine.session.generation == 2
 
-            gpu.fail("hang")
             yield gpu.struck
             window.choices["Find text"].invoke()
             yield lambda: shown("status") == "Loading “Find text”…"
         """)
-    assert "Traceback" not in done.stderr
+
+
+def test_the_user_quits_before_the_first_model_has_loaded(gpu, display):
+    play("""
+        def scene():
+            yield children
+            assert engine.session is None
+        """)
