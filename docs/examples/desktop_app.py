@@ -26,6 +26,7 @@ MODELS = distribution("rapidocr").locate_file("rapidocr/models")
 PHOTO = distribution("scikit-learn").locate_file("sklearn/datasets/images/china.jpg")
 SUBTITLES = ["A tower above the lake", "Boats in the haze", "A summer afternoon"]
 WIDTH, HEIGHT = 512, 256
+FRAMES_PER_SECOND = 25
 SUBTITLE_BOX = (64, 196, 448, 244)
 
 
@@ -148,7 +149,7 @@ class Engine:
                     result = "This frame was skipped."  # the session recovers by itself
                 self.messages.put(("result", result))
             self.picture = frame
-            if self.stopping.wait(1 / 25):
+            if self.stopping.wait(1 / FRAMES_PER_SECOND):
                 return
 
     def close(self):

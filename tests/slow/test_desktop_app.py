@@ -17,6 +17,7 @@ sys.path.insert(0, str(ROOT / "docs/examples"))
 import desktop_app
 from support import gpu
 
+desktop_app.FRAMES_PER_SECOND = 2  # which leaves the cores to the shader compiler
 window = desktop_app.Window(desktop_app.Engine(["webgpu", "cpu"], "first"))
 engine, steps, failures = window.engine, scene(), []
 
