@@ -84,16 +84,14 @@ def _compare(got: Array, want: Array, behaviour: Behaviour, limit: Tolerance) ->
             return Comparison("right", error)
         if floats and gap <= limit.absolute:
             return Comparison("right")
-        amount = f"{error:.3g} of its size" if floats and scale else f"as much as {gap:g}"
+        amount = f"a relative error of {error:.3g}" if floats and scale else f"as much as {gap:g}"
         allowed = f"{limit.relative:g} is allowed" if floats else "it should be the same"
         detail = f"differs from the CPU's by {amount}, where {allowed if scale else 'that is zero'}"
     else:
         error, detail = math.inf, f"has the shape {list(got.shape)}, not {list(want.shape)}"
     filled = np.count_nonzero(want) >= max(_NOT_BLANK, want.size / 10) and scale > limit.absolute
     if got.size and filled and not got.any():
-        return Comparison(
-            "wrong", 1.0, "is all zeros, and so differs from the CPU's by 1 of its size"
-        )
+        return Comparison("wrong", 1.0, "is all zeros, which is a relative error of 1")
     return _differs(behaviour, error, detail)
 
 

@@ -133,3 +133,24 @@ def test_it_suggests_a_pool_once_for_short_lived_sessions(execute, option, keep,
     code = "import onnxruntime as o\nkept = []\nfor _ in range(14):\n"
     done = execute(code + f"    kept += [o.InferenceSession('m.onnx')] * {keep}", option)
     assert done.returncode == 0 and done.stderr.count("exec --pool") == times, done.stderr
+
+
+def test_the_keywords_that_choose_a_device_reach_the_program(tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import onnxruntime, warnings; from support.wrong_models import ON_OPENVINO\n"
+        "model, feed = ON_OPENVINO['a product overflows 32 bits']\n"
+        "session = onnxruntime.InferenceSession(model)\n"
+        "session.run(None, feed)\n"
+        "print(*(report.status for report in session.devices()))"
+    )
+    flags = (
+        "--device",
+        "openvino:CPU,cpu",
+        "--verify",
+        "--choose",
+        "First",
+        "--start-on",
+        "openvino:cpu",
+    )
+    done = python("-m", "safeort", "exec", *flags, "app.py", cwd=tmp_path)
+    assert done.stdout == "wrong usable\n", done.stderr

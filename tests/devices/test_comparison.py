@@ -76,7 +76,7 @@ def test_loops_are_followed_and_the_arithmetic_is_found():
 @pytest.mark.parametrize(
     ("got", "want", "words"),
     [
-        (ROW * 1.5, ROW, "by 0.5 of its size, where 0.02 is allowed"),
+        (ROW * 1.5, ROW, "error of 0.5, where 0.02 is allowed"),
         (ROW, ROW * 0, "by as much as 2, where that is zero"),
         (np.array([7]), np.array([4]), "by as much as 3, where it should be the same"),
     ],

@@ -38,7 +38,7 @@ def statuses(session):
 
 def test_a_wrong_device_is_refused_on_the_warmup(liar, make, isolated):
     events = []
-    with pytest.warns(FallbackWarning, match=r"output 'y' differs from the CPU's by \d"):
+    with pytest.warns(FallbackWarning, match=r"output 'y' differs from the CPU's by .* \d"):
         session = make(
             add(1), device=FAKE, isolated=isolated, verify=True, warmup=FEED, on_event=events.append
         )

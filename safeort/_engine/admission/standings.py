@@ -170,7 +170,7 @@ class Standings:
         if error is None and self._outrun(each):
             status = "slow"
         if error is not None:
-            cause = Skip(each.step, error).reason.partition("\n")[0].rstrip(".")
+            cause = Skip(each.step, error).reason.partition("\n")[0].partition(". ")[0].rstrip(".")
             if re.search(r"\.(cc|cpp|h|hpp):\d", cause):  # which is for `error`, not for a customer
                 cause = "its driver or runtime reported an error"
             reason = f"{subject} {_SENTENCES[status]}: {cause}."
@@ -178,14 +178,16 @@ class Standings:
             slower = "slower than" if each.latency > serving.latency else "hardly faster than"
             reason = (
                 f"{subject} is not used, because it is {slower} {serving.target.name} with this "
-                f"model: {1000 * each.latency:.3g} ms against {1000 * serving.latency:.3g} ms."
+                f"model: {1000 * each.latency:.2f} ms against {1000 * serving.latency:.2f} ms."
             )
         elif status == "untried":
             coming = serving is None or each in self.challengers()
             why = "yet" if coming else f"because {serving and serving.target.name} works"
             reason = f"{subject} has not been tried{'' if coming else ','} {why}."
         elif each in self.challengers():
-            reason = f"{subject} works, and will take over as soon as the session can move."
+            reason = (
+                f"{subject} works, and will take over if it is better, once the session can move."
+            )
         else:
             reason = each.note
         return DeviceReport(
