@@ -9,6 +9,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's own threads only slow each script's start
 _cache = tempfile.TemporaryDirectory(prefix="safeort-tests-")
 os.environ["SAFEORT_CACHE_DIR"] = _cache.name
+_models = tempfile.TemporaryDirectory(prefix="safeort-test-models-")
+os.environ["SAFEORT_TEST_MODELS"] = _models.name
 
 import safeort  # noqa: E402
 from safeort._devices import crash_memory, findings  # noqa: E402
@@ -37,6 +39,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_unconfigure():
     _cache.cleanup()
+    _models.cleanup()
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,7 @@ def cli(capsys, tmp_path, monkeypatch):
         return code, "".join(capsys.readouterr())
 
     cli.installed = []
-    monkeypatch.setattr(everywhere, "install", cli.installed.append)
+    monkeypatch.setattr(everywhere, "install", lambda settings, **_: cli.installed.append(settings))
     return cli
 
 

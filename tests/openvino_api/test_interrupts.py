@@ -40,6 +40,7 @@ session.close(5)
 
 @pytest.mark.skipif(os.name == "nt", reason="needs setitimer")
 @pytest.mark.parametrize("step", ["infer", "start_async", "queue", "drop"])
+@pytest.mark.slow
 def test_an_interrupt_is_neither_lost_nor_harmful(step, tmp_path):
     done = python("-W", "ignore::ResourceWarning", "-c", PROGRAM, step, cwd=tmp_path, timeout=60)
     assert done.returncode == 0, done.stderr

@@ -156,6 +156,7 @@ def test_no_interrupt_leaves_a_lock_held():
         """)
 
 
+@pytest.mark.slow
 def test_a_signal_handler_can_close_the_session_that_it_interrupted(mode):
     script(
         """
@@ -184,6 +185,7 @@ def test_a_signal_handler_can_close_the_session_that_it_interrupted(mode):
     )
 
 
+@pytest.mark.slow
 def test_a_signal_handlers_own_exception_is_not_translated(mode):
     script(
         """

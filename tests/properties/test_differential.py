@@ -72,6 +72,7 @@ FEW = {
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("where", MODES)
+@pytest.mark.slow
 def test_programs_about_values(where, tmp_path):
     names = ("runs", "bindings", "batches")
     seeds = {name: chosen_or(FEW[where].get(name, [])) for name in names}

@@ -208,6 +208,7 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("isolated", [False, True, "pool"])
+@pytest.mark.slow
 def test_every_order_of_operations(isolated):
     run_state_machine_as_test(
         lambda: Machine(isolated),

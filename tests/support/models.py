@@ -1,22 +1,35 @@
 """Small real models, written in ONNX's text format."""
 
+import contextlib
+import hashlib
 import os
+from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import numpy_helper, parser
 
 X = np.arange(4, dtype=np.float32)
 FEED = {"x": X}
 
 
 def proto(graph, opset=19):
+    from onnx import parser
+
     header = f'<ir_version: 9, opset_import: ["": {opset}, "ai.onnx.ml": 3]>\n'
     return parser.parse_model(header + graph)
 
 
 def model(graph, opset=19):
-    return proto(graph, opset).SerializeToString()
+    """Importing onnx takes a second, so the tests' many scripts share what has been parsed."""
+    if not (folder := os.environ.get("SAFEORT_TEST_MODELS")):
+        return proto(graph, opset).SerializeToString()
+    path = Path(folder, hashlib.sha256(f"{opset} {graph}".encode()).hexdigest())
+    with contextlib.suppress(OSError):
+        return path.read_bytes()
+    data, draft = proto(graph, opset).SerializeToString(), Path(folder, os.urandom(8).hex())
+    with contextlib.suppress(OSError):
+        draft.write_bytes(data)
+        draft.replace(path)
+    return data
 
 
 def add(k, x="x", y="y"):
@@ -103,6 +116,8 @@ FINE_DIVISION = {"a": np.array([6], np.int32), "b": np.array([3], np.int32)}
 
 def weighted(k, size=1024):
     """y = x + k, by way of `size` weights."""
+    from onnx import numpy_helper
+
     result = proto("g (float[N] x, int64[1] i) => (float[N] y) {k = Gather(w, i) y = Add(x, k)}")
     result.graph.initializer.append(numpy_helper.from_array(np.full(size, k, np.float32), "w"))
     return result
@@ -113,6 +128,8 @@ WEIGHTED_FEED = {"x": X, "i": np.array([1000], np.int64)}
 
 def save_external(path, k, size=1024):
     """Returns the path of the weights."""
+    import onnx
+
     weights = path.with_name(path.name + ".data")
     weights.unlink(missing_ok=True)
     result = weighted(k, size)
