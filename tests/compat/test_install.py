@@ -71,7 +71,7 @@ def test_quantization_works_after_install(tmp_path):
     script(
         """
         safeort.install()
-        import onnxruntime
+        import onnx, onnxruntime
         from onnxruntime.quantization import CalibrationDataReader, quantize_static
         onnx.save(proto('''g (float[1, 2] x) => (float[1, 2] y)
             <float[2, 2] w = {1, 0, 0, 1}> {y = MatMul(x, w)}'''), "m.onnx")

@@ -175,6 +175,7 @@ def test_sleeping_while_a_late_run_finishes_is_no_hang(gpu):
 def test_a_bad_request_puts_no_second_copy_of_the_model_in_the_application(gpu, tmp_path):
     """The request is tried on the CPU, to learn whether it or the device is at fault."""
     code = """
+        import onnx
         big = proto('''g (float[N] x, float[M] z, int64[1] i) => (float[N] y)
             {k = Gather(w, i) s = Add(x, z) y = Add(s, k)}''')
         big.graph.initializer.extend(weighted(1, 20_000_000).graph.initializer)  # 80 MB

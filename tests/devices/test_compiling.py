@@ -11,7 +11,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 QNN = """
-        import copy, glob, onnxruntime, onnxruntime_qnn as qnn, pathlib
+        import copy, glob, onnx, onnxruntime, onnxruntime_qnn as qnn, pathlib
+        from onnx import numpy_helper
         safeort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
         devices = [d for d in safeort.get_ep_devices() if d.ep_name == qnn.EP_NAME]
 

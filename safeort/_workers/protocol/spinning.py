@@ -10,10 +10,10 @@ import sys
 if sys.platform == "win32":
     from safeort._system import windows
 
-WORKER_SPIN = 100e-6  # which is also the longest run that counts as quick
+WORKER_SPIN = 150e-6  # which is also the longest run that counts as quick
 # Long enough for a sleeping worker to wake and answer. Were it less, the two sides could go on for
 # ever, each falling asleep while the other wakes.
-HOST_SPIN = 3 * WORKER_SPIN
+HOST_SPIN = 2 * WORKER_SPIN
 _LONGEST_REST = 255
 
 
