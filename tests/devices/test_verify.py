@@ -9,7 +9,9 @@ import pytest
 
 import safeort
 from safeort import DeviceUnavailableError, FallbackWarning, testing
+from safeort._devices import findings, names
 from safeort._engine.admission import reference, verification
+from safeort._model.recipe import Plan
 
 from support import Background, children, kill, script, start_run, until, wrong_models
 from support.models import FEED, X, add, model, save_stateful
@@ -145,6 +147,16 @@ def test_what_openvino_gets_wrong_is_caught_and_remembered(make, case, cache):
     assert make(source, device=OPENVINO).device == "openvino:CPU"
     session.swap(device=OPENVINO)
     assert session.device == "openvino:CPU"
+
+
+def test_a_finding_is_dropped_when_a_driver_changes(monkeypatch):
+    def record():
+        return findings.Record("digest", Plan(), [names.OPENVINO_CPU], "verify")
+
+    record().write({"wrong": "why"})
+    assert record().read()["wrong"] == "why"
+    monkeypatch.setenv("OCL_ICD_VENDORS", "elsewhere")
+    assert record().read() == {}
 
 
 def test_the_cpu_is_asked_again_without_its_optimiser(make):

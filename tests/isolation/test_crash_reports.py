@@ -146,7 +146,7 @@ def test_a_hang_names_the_gpu_driver(gpu, isolate):
 @pytest.mark.slow
 def test_the_manuals_collector_saves_each_crash_once(gpu, isolate, tmp_path, monkeypatch):
     page, manual = (ROOT / "docs/crashes.md").read_text("utf-8"), {}
-    exec(re.search(r"^import json$.*?(?=^try:)", page, re.M | re.S)[0], manual)
+    exec(re.search(r"^import json$.*?(?=^with )", page, re.M | re.S)[0], manual)
     monkeypatch.chdir(tmp_path)
     settings = {"device": ["webgpu", "cpu"], "retries": 3, "on_event": manual["on_event"]}
 

@@ -32,6 +32,28 @@ def test_importing_and_using_it_leaves_no_mark():
     assert done.stdout + done.stderr == ""
 
 
+@linux_only
+def test_a_crash_and_its_report_use_no_network_and_no_signal_handler():
+    script("""
+        import psutil, safeort.testing
+        def caught():  # as the kernel has them, so that handlers installed from C count too
+            return next(line for line in open("/proc/self/status") if line.startswith("SigCgt"))
+        def audit(event, arguments):
+            if event in ("socket.connect", "socket.bind", "socket.sendto", "socket.getaddrinfo"):
+                used.append(event)
+        model, used = add(1), []
+        Background(lambda: None).result()  # glibc takes a signal of its own with the first thread
+        before = caught()
+        sys.addaudithook(audit)
+        with safeort.InferenceSession(model, isolated=True, retries=1) as session:
+            safeort.testing.crash_next_run(session)
+            session.run(None, FEED)
+            for pid in (os.getpid(), *session.worker_pids):
+                assert not psutil.Process(pid).net_connections("inet")
+            assert (session.stats().crashes, used, caught()) == (1, [], before)
+        """)
+
+
 def test_settings_that_contradict_the_environment_are_refused():
     script("""
         with safeort.Environment(log_severity_level=3), safeort.Environment(log_severity_level=3):
