@@ -1,5 +1,8 @@
 """Worker processes, channels and shared memory on Linux and macOS.
 
+A worker dies with its host. On Linux a pipe, its lifeline, raises SIGKILL in it, and everywhere a
+thread in it waits for the end of its channel.
+
 This uses the C modules directly, because gevent and eventlet replace `os`, `socket`, `select` and
 `subprocess` with versions that only work on their own thread.
 """

@@ -1,4 +1,7 @@
-"""The request on which a device is tried before it takes over."""
+"""The request on which a device is tried before it takes over.
+
+Without a `warmup`, a model keeps one request in memory: its first, or one that a device failed on.
+"""
 
 from __future__ import annotations
 
