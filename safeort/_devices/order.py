@@ -10,11 +10,14 @@ from safeort._model.settings import PROVIDER_CALLS
 from safeort.errors import (
     DeadlineError,
     DeviceUnavailableError,
+    InvalidInputError,
     ModelLoadError,
     SafeOrtError,
     UnsupportedError,
     WorkerCrashedError,
 )
+
+_THE_CALLERS = (ModelLoadError, InvalidInputError, UnsupportedError)  # and no device's
 
 
 class Step(NamedTuple):
@@ -49,7 +52,7 @@ def no_device(skips: list[Skip]) -> SafeOrtError:
     every = "".join(f"\n  {skip.step.label}: {skip.error}" for skip in skips)
     if real:
         error = real[-1].error
-        if real[-1] is skips[-1] or isinstance(error, ModelLoadError | UnsupportedError):
+        if real[-1] is skips[-1] or isinstance(error, _THE_CALLERS):
             if len(skips) > 1:
                 error.add_note(f"Every device was tried:{every}")
             return error

@@ -256,3 +256,12 @@ def test_the_cpu_serves_while_a_hung_gpu_is_loaded_again(gpu, isolate):
     with pytest.raises(safeort.DeadlineError):
         session.run(None, FEED)
     assert (session.run(None, FEED, timeout=60)[0][0], session.device) == (1, "cpu")
+
+
+def test_a_swap_drops_a_warmup_that_does_not_fit_though_later_devices_are_absent(make):
+    with testing.broken_device("cuda"), pytest.warns(FallbackWarning):
+        session = make(add(1), device=FAKE, start_on="cpu", warmup=FEED)
+        until(lambda: session._safeort_resource.reporter.warned)
+        session.swap(add(2, x="other"))
+        assert session.run(None, {"other": X})[0][0] == 2
+        session.close()

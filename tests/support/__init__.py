@@ -25,6 +25,7 @@ x86_only = pytest.mark.skipif(
 
 _PRELUDE = """\
 import os, signal, sys, threading, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts without
 import numpy as np
 import safeort
 from support import *

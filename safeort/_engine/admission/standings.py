@@ -170,12 +170,12 @@ class Standings:
         if error is None and self._outrun(each):
             status = "slow"
         if error is not None:
-            cause = Skip(each.step, error).reason.partition("\n")[0].partition(". ")[0].rstrip(".")
+            cause = re.split(r"\n|\. | \(", Skip(each.step, error).reason)[0].rstrip(".")
             if re.search(r"\.(cc|cpp|h|hpp):\d", cause):  # which is for `error`, not for a customer
                 cause = "its driver or runtime reported an error"
             reason = f"{subject} {_SENTENCES[status]}: {cause}."
         elif status == "slow" and serving and serving.latency and each.latency:
-            slower = "slower than" if each.latency > serving.latency else "hardly faster than"
+            slower = "slower than" if each.latency > serving.latency else "not clearly faster than"
             reason = (
                 f"{subject} is not used, because it is {slower} {serving.target.name} with this "
                 f"model: {1000 * each.latency:.2f} ms against {1000 * serving.latency:.2f} ms."
