@@ -46,11 +46,8 @@ def test_each_feed_is_checked_and_a_wrong_verdict_stands_until_a_refresh(doctor)
     assert doctor(line + "small.npy")[0] == 0
     assert doctor(line + "large.npy")[0] == 1
     code, out, _ = doctor(line + "small.npy")
-    assert (
-        code == 1
-        and "when it was last checked" in out
-        and "No node differs" in " ".join(out.split())
-    )
+    words = " ".join(out.split())
+    assert code == 1 and "when it was last checked" in words and "No node differs" in words
     assert doctor(line + "small.npy --refresh")[0] == 0
 
 
