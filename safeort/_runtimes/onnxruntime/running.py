@@ -51,7 +51,7 @@ T = TypeVar("T")
 
 _MISFIT = re.compile(
     "shape verification failed|provided for output|Unexpected output data type"
-    "|(dimensions|rank) for output"
+    "|(dimensions|rank) for output|pre-allocated output"
 )
 
 _known_natives: set[type] = set()  # classes of native session that have taken our arguments
