@@ -7,6 +7,7 @@ import itertools
 import os
 import random
 import signal
+import time
 import warnings
 
 import numpy as np
@@ -157,6 +158,7 @@ class SharedPool(Scene):
         self.blame.clear()
 
     def renew(self):
+        time.sleep(1)  # for the spare that follows a load, which the restart then uses up
         self.pool.restart()
         for session in self.sessions:
             session.run(None, {"x": np.zeros(4, np.float32)})
