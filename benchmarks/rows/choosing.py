@@ -45,13 +45,13 @@ def verify(budget):
     budget.compare(title, openers, Turns(4.1), tries=1)
 
 
-@row("start-on", 20)
+@row("start-on", 14)
 def start_on(budget):
     if reason := gpu.obstacle():
         return print(f"\nSkipped start-on, which {reason}")
     os.environ["GPU_FAULT_FILE"] = str(harness.folder() / "fault")
     path = harness.folder() / "shaders.onnx"
-    path.write_bytes(shaders(8))
+    path.write_bytes(shaders(12))
     lines, both = [], {"device": ["webgpu", "cpu"]}
     for mode, isolated in (("In-process", False), ("Isolated", True)):
 
