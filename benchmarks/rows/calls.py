@@ -31,14 +31,14 @@ def tiny_on_openvino(budget):
     budget.compare("Relu, 16 floats, on OpenVINO", contenders.on_openvino(*networks.relu()))
 
 
-@row("minilm", 80)
+@row("minilm", 240)
 def minilm(budget):
-    budget.compare("MiniLM, 32 tokens", beside_process_pools(*networks.minilm()), tries=5)
+    budget.compare("MiniLM, 32 tokens", beside_process_pools(*networks.minilm()), tries=15)
 
 
-@row("image", 60)
+@row("image", 150)
 def image(budget):
-    budget.compare("Image network", beside_process_pools(*networks.image_network()), tries=5)
+    budget.compare("Image network", beside_process_pools(*networks.image_network()), tries=15)
 
 
 @row("image-paced", 6)
@@ -49,12 +49,12 @@ def paced(budget):
     budget.compare("Image network, 30 frames a second", openers, Turns(0.4, gap=0.03), tries=1)
 
 
-@row("frame", 14)
+@row("frame", 40)
 def frame(budget):
     path, feed = networks.relu(FRAME)
     openers = plain(path, feed) | contenders.from_empty(path, feed)
-    openers |= contenders.plus_a_copy(path, feed)
-    budget.compare("Relu, 720p frame (11 MB)", openers | contenders.process_pools(path, feed))
+    openers |= contenders.plus_a_copy(path, feed) | contenders.process_pools(path, feed)
+    budget.compare("Relu, 720p frame (11 MB)", openers, tries=7)
 
 
 @row("ten-frames", 5)

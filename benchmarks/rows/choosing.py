@@ -27,7 +27,7 @@ os._exit(0)
 """
 
 
-@row("verify", 60)
+@row("verify", 300)
 def verify(budget):
     """Each turn is longer than the time between spot checks, so that it pays for its own."""
     path, feed = networks.minilm()

@@ -81,7 +81,7 @@ def genai_folder():
     return str(model.parent)
 
 
-@row("library-generation", 40)
+@row("library-generation", 90)
 def generation(budget):
     def generating(og):
         model = og.Model(genai_folder())

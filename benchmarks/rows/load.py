@@ -13,12 +13,12 @@ from measure import Turns, digest, require_equal
 from rows import row
 
 
-@row("sustained", 25)
+@row("sustained", 120)
 def sustained(budget):
     path, feed = networks.minilm()
-    openers = contenders.sessions(path, contenders.running(feed))
+    openers = contenders.sessions(path, contenders.running(feed), contenders.WITH_NOISE)
     title = "MiniLM, back to back for 2 s, off the main thread"
-    budget.compare(title, openers, Turns(2, threads=1), tries=2)
+    budget.compare(title, openers, Turns(2, threads=1), tries=7)
 
 
 @row("threads", 20)

@@ -48,7 +48,7 @@ def one_request(budget):
     budget.compare(title, contenders(inferring, networks.minilm))
 
 
-@row("openvino-queue", 40)
+@row("openvino-queue", 90)
 def queue(budget):
     """Throughput, as a share of raw's, is the inverse of the ratio of times."""
 
@@ -71,4 +71,4 @@ def queue(budget):
 
     title = f"{JOBS} MiniLM jobs through an AsyncInferQueue of 4, with the THROUGHPUT hint"
     config = {"PERFORMANCE_HINT": "THROUGHPUT"}
-    budget.compare(title, contenders(use, networks.minilm, config), Turns(calls=1))
+    budget.compare(title, contenders(use, networks.minilm, config), Turns(calls=1), tries=7)
