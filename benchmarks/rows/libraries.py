@@ -105,4 +105,4 @@ def generation(budget):
         "Isolated": lambda stack: generating(in_a_pool(stack, "onnxruntime_genai")),
     }
     title = f"SmolLM2-135M on onnxruntime-genai, a text of {TOKENS} tokens"
-    budget.compare(title, openers, Turns(calls=1), tries=1)
+    budget.compare(title, openers, Turns(calls=1), tries=9)
