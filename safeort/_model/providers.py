@@ -23,6 +23,7 @@ class Traits(NamedTuple):
     indexed: bool = True  # or else, when built in, it has one device and would ignore an index
     memory: str = ""  # its values' `device_name()`. A plugin's is a general one, such as "gpu"
     opaque_addresses: bool = False  # an address only names a buffer, and takes no offset
+    checks_uploads: bool = False  # a binding raises if it fails to copy an input to the device
     needs_cuda: bool = False  # it needs CUDA's libraries
     addresses: tuple[str, ...] = ()  # its options whose values are addresses in the process
     named_options: Mapping[str, str] = {}
@@ -56,9 +57,11 @@ _ROWS = (
            half=True, named_options={"ModelFormat": "MLProgram"}),  # the default format is float16
     Traits("CPU", on_cpu=True, takes_turns=False, caches_by_path=False),
     Traits("CUDA", takes_turns=False, caches_by_path=False, takes_every_model=True,
-           memory="cuda", needs_cuda=True, addresses=_CUDA_ADDRESSES, extra="gpu"),
+           memory="cuda", checks_uploads=True, needs_cuda=True, addresses=_CUDA_ADDRESSES,
+           extra="gpu"),
     Traits("Dml", caches_by_path=False, takes_every_model=True,
-           memory="dml", opaque_addresses=True, system="win32", extra="directml"),
+           memory="dml", opaque_addresses=True, checks_uploads=True,
+           system="win32", extra="directml"),
     Traits("Dnnl", on_cpu=True, takes_turns=False, caches_by_path=False, indexed=False),
     Traits("MIGraphX", slow_to_compile=True, memory="cuda", addresses=_MIGRAPHX_ADDRESSES),
     Traits("Nnapi", half=True),
@@ -70,7 +73,7 @@ _ROWS = (
     Traits("QNN", npu=True, automatic="NPU"),
     Traits("Rknpu", npu=True),
     Traits("ROCM", caches_by_path=False, memory="cuda", addresses=_CUDA_ADDRESSES),
-    Traits("Tensorrt", takes_turns=False, slow_to_compile=True,
+    Traits("Tensorrt", takes_turns=False, slow_to_compile=True, checks_uploads=True,
            memory="cuda", needs_cuda=True, extra="gpu", bad_shape=_OUTSIDE_PROFILE,
            addresses=(_STREAM, "trt_onnx_bytestream", "trt_external_data_bytestream"),
            cache_prefix="trt_engine_cache_prefix",

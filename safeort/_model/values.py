@@ -134,6 +134,15 @@ def bytes_of(tensor: HostTensor) -> Array:
     return tensor.reshape(-1).view(np.uint8)
 
 
+def fill(place: object, result: object) -> bool:
+    """Copy a result to its place, if both are arrays of one shape and type."""
+    if type(place) is not np.ndarray or type(result) is not np.ndarray:
+        return False
+    if fits := (place.shape, place.dtype) == (result.shape, result.dtype):
+        place[...] = result
+    return fits
+
+
 def at_address(address: int, element_type: int, shape: tuple[int, ...]) -> HostTensor:
     """A view of CPU memory that somebody else owns."""
     size = byte_size(element_type, shape)

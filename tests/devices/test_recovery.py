@@ -81,6 +81,38 @@ def test_a_large_request_succeeds_once_memory_is_back(gpu, isolated):
     on_gpu(code, isolated)
 
 
+@pytest.mark.parametrize("way", ["run", "by name", "by value", "by address"])
+def test_an_input_that_failed_to_upload_is_not_replaced_by_old_memory(gpu, isolated, way):
+    """Raw's `run` reports that failure, but its binding doesn't, and computes on what was there."""
+    code = """
+        session, x, y = make(add(1)), np.zeros(90_000, "f"), np.zeros(90_000, "f")
+        binding = session.io_binding()
+        if WAY == "by address":
+            binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+            binding.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
+        elif WAY == "by value":
+            binding.bind_ortvalue_input("x", safeort.OrtValue.ortvalue_from_numpy(x))
+            binding.bind_ortvalue_output("y", safeort.OrtValue.ortvalue_from_numpy(y))
+        else:
+            binding.bind_cpu_input("x", x)
+            binding.bind_output("y")
+
+        def answer():
+            if WAY == "run":
+                return session.run(None, {"x": x})[0]
+            session.run_with_iobinding(binding)
+            return binding.copy_outputs_to_cpu()[0]
+
+        for step in range(0, 80, 10):
+            if step == 50:
+                gpu.fail("memory", once=True)
+            x[:] = step
+            assert (answer() == step + 1).all(), step
+        assert gpu.struck() and session.device == "webgpu"
+        """
+    on_gpu(code, isolated, WAY=way)
+
+
 def test_bad_requests_are_cheap_and_keep_the_gpu(gpu, make, isolated, monkeypatch):
     from safeort._engine.admission.loader import Loader
 

@@ -95,15 +95,9 @@ class BindingRecord:
             for (name, bound), place, result in zip(
                 frozen.outputs.items(), places, results, strict=True
             ):
-                if result is place or place is None:
+                if result is place or place is None or values.fill(place, result):
                     continue
-                if (
-                    type(result) is np.ndarray
-                    and type(place) is np.ndarray
-                    and (result.shape, result.dtype) == (place.shape, place.dtype)
-                ):
-                    place[...] = result
-                elif (target := _target(bound)) is not None:
+                if (target := _target(bound)) is not None:
                     _fill(name, target, result)
         self._latest, self._wrapped = (frozen.outputs, results), None
 

@@ -26,8 +26,16 @@ from safeort._base.control import Control, commandeered
 from safeort._base.raw_errors import also, translate
 from safeort._model import values
 from safeort._model.plain import Json
-from safeort._model.providers import DRIVERLESS
-from safeort._model.signature import ModelMetadata, Placement, Port, Signature, element_of, lenient
+from safeort._model.providers import DRIVERLESS, traits
+from safeort._model.signature import (
+    DTYPES,
+    ModelMetadata,
+    Placement,
+    Port,
+    Signature,
+    element_of,
+    lenient,
+)
 from safeort._model.values import (
     SMALL,
     Feed,
@@ -100,6 +108,15 @@ class OnnxRuntimeBackend(Backend):
             for port in self.signature.inputs + self.signature.outputs
             if element_of(port.type) in (None, "string")
         }
+        # WebGPU's binding uploads an input outside the run, and computes on old memory if that
+        # fails. So unless a provider is known to check, `run` serves a binding of host memory.
+        rows = map(traits, session.get_providers())
+        trusted = self.placement.captures or all(row.on_cpu or row.checks_uploads for row in rows)
+        self._safer_unbound = {
+            port.name
+            for port in self.signature.outputs
+            if not trusted and element_of(port.type) in DTYPES
+        }
         self._sparse = {port.name for port in self.signature.outputs if "sparse" in port.type}
         given = {size for port in self.signature.inputs for size in port.shape if size}
         self._irregular = {  # whose shapes may change though the inputs' don't
@@ -165,6 +182,8 @@ class OnnxRuntimeBackend(Backend):
         for name, place in outputs.items():
             if place is not None and type(place) is not ndarray and not self._reach.holds(place):
                 outputs = outputs | {name: locality.destination(name, place, self._reach)}
+        if self._safer_unbound.issuperset(names) and _on_the_host(local, outputs):
+            call = self._unbound
         try:
             return self._controlled(control, call, outputs, local, given, control)
         except Exception as error:
@@ -225,6 +244,23 @@ class OnnxRuntimeBackend(Backend):
         run_options: RunOptions,
     ) -> list[Value]:
         return self._binding_for(control).run(outputs, feed, given, run_options)
+
+    def _unbound(
+        self,
+        outputs: Places,
+        feed: Inputs,
+        given: Feed | None,
+        control: Control,
+        run_options: RunOptions,
+    ) -> list[Value]:
+        try:
+            results = self._run(list(outputs), _for_run(feed), run_options)
+        except Exception as error:
+            failures.take(error)
+            raise RuntimeError(str(error)) from None  # which is all that a binding raises
+        owned = [each.copy() if each.nbytes <= self._copy_limit else each for each in results]
+        pairs = zip(outputs.values(), owned, strict=True)
+        return [place if values.fill(place, result) else result for place, result in pairs]
 
     def _as_values(
         self,
@@ -376,6 +412,15 @@ def _for_run(feed: Inputs) -> Inputs:
         if isinstance(value, Packed):
             given[name] = native_options.native_value(value)
     return given
+
+
+def _on_the_host(feed: Inputs, outputs: Places) -> bool:
+    return all(
+        value is None
+        or isinstance(value, ndarray | Packed)
+        or (isinstance(value, Pointer) and value.device_type == "cpu")
+        for value in (*feed.values(), *outputs.values())
+    )
 
 
 def _own(result: Value) -> Value:

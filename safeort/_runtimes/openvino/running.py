@@ -130,8 +130,7 @@ class OpenVinoBackend(Backend):
         data = tensor.data
         if place is not None and locality.destination(name, place, _HOST) is not None:
             place = _in_host_memory(name, place)
-            if type(place) is ndarray and (place.shape, place.dtype) == (data.shape, data.dtype):
-                place[...] = data
+            if values.fill(place, data):
                 return place
         return data.copy()
 
