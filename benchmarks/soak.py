@@ -4,6 +4,7 @@ python benchmarks/soak.py --runs 1000000 --swaps 1000 --kills 1000 [SCENE ...]
 """
 
 import argparse
+import ctypes
 import faulthandler
 import gc
 import os
@@ -19,6 +20,8 @@ import psutil
 
 from soak_scenes import CALLERS, SCENES, STALL
 from support import footprint, until
+
+M_MMAP_THRESHOLD = -3
 
 
 class Soak:
@@ -94,7 +97,7 @@ class Soak:
         for thread in threads:
             thread.join()
         self.guarded(scene.renew)
-        time.sleep(1.5)
+        time.sleep(3.5)  # unused shared memory goes back within two seconds
         gc.collect()  # interrupts leave their frames in cycles
         state = footprint()
         print(f"{sum(scene.runs):>9,} runs {dict(scene.counts)}", end=" ")
@@ -130,6 +133,8 @@ def main():
     options, failed = parser.parse_args(), False
     if unknown := set(options.scenes) - set(SCENES):
         parser.error(f"no such scene: {', '.join(unknown)}")
+    # Left to itself, glibc raises this, and then keeps freed arrays, which would look like growth.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     for name in options.scenes or SCENES:
         if reason := SCENES[name].obstacle(options):
             print(f"{name}: skipped: {reason}")
