@@ -21,11 +21,20 @@ class _Kept:
     """The native parts of one of onnxruntime's Python objects, which outlive that object."""
 
     def __init__(self, wrapper: object) -> None:
-        self.parts = list(vars(wrapper).values())
+        # A dict frees them in the wrapper's own order, so a value goes before the session that
+        # allocated it. A list would free them backwards.
+        self.parts = dict(vars(wrapper))
         # The cycle collector clears weak references to garbage before it has let go of that
         # garbage. It doesn't track arrays, so this one dies only when the wrapper really has.
         marker = vars(wrapper)["_safeort_marker"] = np.empty(0)
         self.marker = weakref.ref(marker)
+
+    def unbind(self) -> None:
+        """A native binding lives for as long as any of its results does. By then, the session that
+        allocated a value which is bound to it may have gone, and freeing that value would crash."""
+        if (binding := self.parts.get("_iobinding")) is not None:
+            binding.clear_binding_inputs()
+            binding.clear_binding_outputs()
 
 
 class Device:
@@ -55,6 +64,8 @@ def exclusively(call: Callable[..., T], *arguments: object) -> T:
 def free_dropped() -> None:
     """Free the native parts of guarded objects that have gone. The caller holds `Device.lock`."""
     while dropped := [each for each in Device.kept.copy() if each.marker() is None]:
+        for index in range(len(dropped)):  # a loop variable would keep one
+            dropped[index].unbind()
         Device.kept.difference_update(dropped)
         dropped.clear()  # freeing a binding may drop the values that were bound to it
 

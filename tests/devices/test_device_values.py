@@ -32,6 +32,40 @@ def test_a_value_goes_from_run_to_run_and_from_model_to_model(gpu, make, isolate
         assert make(add(1), isolated=True).run(None, {"x": value})[0][0] == 34
 
 
+@pytest.mark.parametrize("bound_as", ["input", "output"])
+def test_a_result_outlives_the_other_session_whose_value_was_bound(gpu, isolated, bound_as):
+    """A native result keeps its native binding, which must not keep the other session's memory.
+    glibc overwrites what is freed here, so that any later use of it crashes."""
+    code = """
+        def run(session, *outputs, x=None, y=None):
+            with session.io_binding() as binding:
+                binding.bind_ortvalue_input("x", x or safeort.OrtValue.ortvalue_from_numpy(X))
+                for name in outputs:
+                    binding.bind_output(name, "webgpu")
+                if y:
+                    binding.bind_ortvalue_output("y", y)
+                session.run_with_iobinding(binding)
+                return binding.get_outputs()[0]
+
+        with safeort.WorkerPool() as pool:
+            mode = {"device": "webgpu", "isolated": ISOLATED and pool}
+            one = safeort.InferenceSession(add(1), **mode)
+            two = safeort.InferenceSession(tagged(10), **mode)
+            pids = pool.pids
+            if BOUND_AS == "input":
+                result, expected = run(two, "z", x=run(one, "y")), -9
+            else:
+                result, expected = run(two, "z", y=run(one, "y")), -10
+            one.close()
+            assert result.numpy()[0] == expected
+            del result
+            assert [two.run(None, FEED)[0][0] for _ in range(3)] == [10] * 3
+            two.close()
+            assert pool.pids == pids
+        """
+    script(code, env={"MALLOC_PERTURB_": "165"}, ISOLATED=isolated, BOUND_AS=bound_as)
+
+
 def test_graph_capture(gpu, make, isolated):
     with safeort.SessionOptions() as options:
         options.enable_mem_pattern = False
