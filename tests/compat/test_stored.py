@@ -91,6 +91,12 @@ def test_events_and_descriptions():
     assert isinstance(metadata, safeort.ModelMetadata) and metadata.graph_name == "g"
 
 
+def test_values_that_were_made_after_install():
+    value, metadata = unpickle("installed")
+    assert isinstance(value, safeort.OrtValue) and value.numpy().tolist() == [0, 1, 2, 3]
+    assert isinstance(metadata, safeort.ModelMetadata) and metadata.graph_name == "g"
+
+
 def test_the_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SAFEORT_CACHE_DIR", str(tmp_path))
     # A verdict's file is named after the machine, so the sample takes the place of real ones.
