@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -259,7 +259,7 @@ class OnnxRuntimeBackend(Backend):
             failures.take(error)
             raise RuntimeError(str(error)) from None  # which is all that a binding raises
         owned = [each.copy() if each.nbytes <= self._copy_limit else each for each in results]
-        pairs = zip(outputs.values(), owned, strict=True)
+        pairs: Iterable[tuple[Any, Value]] = zip(outputs.values(), owned, strict=True)
         return [place if values.fill(place, result) else result for place, result in pairs]
 
     def _as_values(
