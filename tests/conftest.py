@@ -13,7 +13,7 @@ _models = tempfile.TemporaryDirectory(prefix="safeort-test-models-")
 os.environ["SAFEORT_TEST_MODELS"] = _models.name
 
 import safeort  # noqa: E402
-from safeort._devices import crash_memory, findings  # noqa: E402
+from safeort._devices import crash_memory, findings, health  # noqa: E402
 
 from support.gpu import gpu  # noqa: E402, F401
 
@@ -47,6 +47,7 @@ def _nothing_is_held_against_the_next_test():
     yield
     crash_memory.clear()
     findings.clear()
+    health._devices.clear()
 
 
 @pytest.fixture(params=DEVICES)
