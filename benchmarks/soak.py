@@ -97,8 +97,8 @@ class Soak:
         for thread in threads:
             thread.join()
         self.guarded(scene.renew)
-        time.sleep(3.5)  # unused shared memory goes back within two seconds
         gc.collect()  # interrupts leave their frames in cycles
+        time.sleep(3.5)  # unused shared memory goes back within two seconds
         state = footprint()
         print(f"{sum(scene.runs):>9,} runs {dict(scene.counts)}", end=" ")
         print("{} threads, {} descriptors, {:.0f} MB".format(*state), flush=True)

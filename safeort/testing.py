@@ -61,7 +61,10 @@ class _Lost:
         message = f"The device {self._backend.placement.device} was lost: by safeort.testing"
         error = also(InferenceError, message, "Fail")
         error._fault = "lost"
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or this frame and the traceback would keep each other
 
     run_into = run
 

@@ -67,3 +67,36 @@ def test_twenty_sessions_leave_nothing(device):
         """,
         DEVICE=device,
     )
+
+
+def test_a_call_that_met_a_fault_lets_go_of_its_input_without_the_collector(device):
+    script(
+        """
+        import contextlib, gc, warnings, weakref
+        from safeort import testing
+        gc.disable()
+        warnings.simplefilter("ignore", safeort.FallbackWarning)
+        def check(session, fault=lambda session: None):
+            x = np.arange(100_000, dtype="f")
+            held = weakref.ref(x)
+            fault(session)
+            with contextlib.suppress(safeort.SafeOrtError):
+                session.run(None, {"x": x})
+            del x
+            until(lambda: held() is None, 10)
+        def lose_worker_unnoticed(session):
+            backend = backend_of(session)
+            backend._hooks = backend._hooks._replace(lost=lambda error: None)
+            kill(*session.worker_pids)
+            until(lambda: not backend.ready())
+        with safeort.InferenceSession(tagged(1), device=DEVICE, isolated=True) as session:
+            for fault in (testing.crash_next_run, testing.lose_device, lose_worker_unnoticed):
+                check(session, fault)
+                assert session.run(None, {"x": np.ones(1, "f")})[0] == 2
+        for devices in (["cuda"], ["cuda", DEVICE]):
+            with testing.fake_device("cuda", wrong=True):
+                with safeort.InferenceSession(tagged(1), device=devices, verify=True) as session:
+                    check(session)
+        """,
+        DEVICE=device,
+    )

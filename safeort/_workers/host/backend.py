@@ -117,9 +117,7 @@ class IsolatedBackend(Backend):
             return ready[0]
         if not ready:
             self._owner.closing.check()
-            error = WorkerCrashedError("No worker has this model.", device=self._owner.device)
-            error._fault = "absent"
-            raise error
+            raise _absent(self._owner.device)
         for named in values:
             for value in named.values() if isinstance(named, dict) else ():
                 value = getattr(value, "_safeort_content", value)
@@ -328,6 +326,13 @@ class IsolatedBackend(Backend):
 
     def worker_pids(self) -> tuple[int, ...]:
         return tuple(w.pid for w in self._ready if not w.dying and w.death is None)
+
+
+def _absent(device: str) -> WorkerCrashedError:
+    """Made apart, since the frame that raises it would be in a cycle with it, and keep the feed."""
+    error = WorkerCrashedError("No worker has this model.", device=device)
+    error._fault = "absent"
+    return error
 
 
 def _refuse_addresses(plan: Plan, target: Target) -> None:
