@@ -14,7 +14,6 @@ import json
 import os
 import sys
 import time
-from typing import Any
 
 from safeort._base import exits, sync
 from safeort._devices import fingerprint, store
@@ -73,7 +72,7 @@ def enter(recipe: Recipe, target: Target) -> Marker:
     return marker
 
 
-def remembered() -> list[dict[str, Any]]:
+def remembered() -> list[dict[str, object]]:
     """Every record that has not expired, for `doctor`."""
     for path in store.paths("running-"):
         key, about = os.path.basename(path).split("-")[1], _holder(path)
@@ -105,7 +104,7 @@ class Marker:
     _path = ""
     _file: Descriptor | None = None
 
-    def hold(self, path: str, about: dict[str, Any]) -> None:
+    def hold(self, path: str, about: dict[str, object]) -> None:
         self._path, self._pid = os.path.abspath(path), os.getpid()
         _Process.markers.add(self)
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
@@ -129,7 +128,7 @@ class Marker:
     __del__ = leave
 
 
-def _holder(path: str) -> dict[str, Any]:
+def _holder(path: str) -> dict[str, object]:
     """What a marker or a record says."""
     return (store.parse(store.read(path), VERSION) or ({}, 0))[0]
 
@@ -184,12 +183,12 @@ def _key(recipe: Recipe, target: Target) -> str:
     return store.digest([fingerprint.model(recipe.snapshot), device, drivers])
 
 
-def _about(recipe: Recipe, target: Target) -> dict[str, Any]:
+def _about(recipe: Recipe, target: Target) -> dict[str, object]:
     model = recipe.plan.name or os.path.basename(recipe.snapshot.path or "")
     return {"device": target.name, "model": model, "drivers": store.digest(fingerprint.drivers())}
 
 
-def _record(kind: str, key: str, about: dict[str, Any], reason: str) -> None:
+def _record(kind: str, key: str, about: dict[str, object], reason: str) -> None:
     fields = {name: about.get(name, "") for name in ("device", "model", "drivers")}
     store.write(store.path_of(f"{kind}-{key}.json"), VERSION, fields | {"reason": reason[:1000]})
     for each, seconds in _KEPT_FOR.items():

@@ -6,7 +6,6 @@ A record holds a verdict, sizes and times. It never holds an input or an output.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from safeort._devices import fingerprint, store
 from safeort._model.recipe import Plan, Target
@@ -28,7 +27,7 @@ class Record:
         # Nothing tells one function from another, and a fake's faults are only rehearsed.
         self._kept = not callable(plan.verify) and not any(each.fake for each in targets)
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> dict[str, object]:
         found = store.parse(store.read(self._path), VERSION) if self._kept else None
         return found[0] if found and found[1] < _KEPT_FOR else {}
 

@@ -43,7 +43,7 @@ _NOT_FOR_THE_PROBE = re.compile(
 
 
 class _Question(NamedTuple):
-    key: Any  # plain data that tells it from every other
+    key: object  # plain data that tells it from every other
     target: Target
     settings: ProcessSettings
     trial: Callable[[Throwaway], Verdict]
@@ -151,7 +151,7 @@ sync.after_fork(_turns.clear)
 
 def _ask(question: _Question, abort: Sequence[Switch]) -> Verdict:
     settings, timeout = question.settings, question.timeout
-    around: list[Any] = []
+    around: list[object] = []
     if question.target.runtime == "onnxruntime":
         around = [(path, stamp(path)) for _, path in settings.plugins]
         around += sorted({os.path.dirname(path) for path in settings.libraries})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from safeort._devices import fingerprint, store
 from safeort.errors import DeadlineError, DeviceUnavailableError, SafeOrtError, WorkerCrashedError
@@ -71,7 +71,7 @@ class Verdict(NamedTuple):
         return None if self.usable else DeviceUnavailableError(message)
 
 
-def path_for(question: Any) -> str:
+def path_for(question: object) -> str:
     return store.path_of(f"verdict-{store.digest([question, fingerprint.current()])}.json")
 
 

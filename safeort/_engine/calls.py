@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safeort._base.control import Control
 from safeort._model.values import Feed, Places
@@ -29,7 +29,7 @@ class Run(NamedTuple):
     def into(cls, places: Places, feed: Feed) -> Run:
         return cls(None, feed, places)
 
-    def on(self, backend: Backend, control: Control | None) -> Sequence[Any]:
+    def on(self, backend: Backend, control: Control | None) -> Sequence[object]:
         if self.places is None:
             return backend.run(self.names, self.feed, control)
         return backend.run_into(self.places, self.feed, control)
@@ -50,7 +50,7 @@ class Invoke(NamedTuple):
     def changes_state(self) -> bool:
         return self.method == "set_state"
 
-    def on(self, backend: Backend, control: Control | None) -> Any:
+    def on(self, backend: Backend, control: Control | None) -> object:
         return backend.call(self.method, self.arguments, control)
 
 

@@ -35,7 +35,7 @@ class Slot:
         self.swap_lock = sync.Lock()
         self.dependents: dict[Any, None] = {}  # watchers: each has close() and after_fork()
         self.environment: object = None  # the handle that it was made with, kept alive
-        self.handle: Callable[[], Any] = lambda: None  # weakly, the session that owns it
+        self.handle: Callable[[], object] = lambda: None  # weakly, the session that owns it
         self._endings: dict[int, Ending] = {}
         self._unannounced = {0: True}  # only one of several closers gets to pop this
         self._holds: dict[Lease, None] = {}
@@ -67,7 +67,7 @@ class Slot:
 
     # Using the current generation. Each goes round again if a swap gets in between.
 
-    def perform(self, call: Call, control: Control | None) -> Any:
+    def perform(self, call: Call, control: Control | None) -> object:
         while (result := self.current.perform(call, control)) is SHUT:
             pass
         return result

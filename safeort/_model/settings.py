@@ -48,7 +48,7 @@ class ExecutionOrder(_Enum):
     MEMORY_EFFICIENT = 2
 
 
-SESSION_DEFAULTS: dict[str, Any] = {
+SESSION_DEFAULTS: dict[str, object] = {
     "enable_cpu_mem_arena": True,
     "enable_mem_pattern": True,
     "enable_mem_reuse": True,
@@ -66,7 +66,7 @@ SESSION_DEFAULTS: dict[str, Any] = {
     "use_deterministic_compute": False,
     "use_per_session_threads": True,
 }
-RUN_DEFAULTS: dict[str, Any] = {
+RUN_DEFAULTS: dict[str, object] = {
     "log_severity_level": -1,
     "log_verbosity_level": 0,
     "logid": "",

@@ -28,7 +28,7 @@ def check(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def dump_settings(settings: Settings) -> dict[str, Any]:
+def dump_settings(settings: Settings) -> dict[str, object]:
     refuse_addresses((), settings, "in a pickle")
     values, entries, calls, _ = portable(settings, "in a pickle")
     return {"values": values, "entries": entries, "calls": calls}
@@ -38,7 +38,7 @@ def load_settings(state: dict[str, Any]) -> Settings:
     return Settings(state["values"], state["entries"], state["calls"])
 
 
-def dump_recipe(recipe: Recipe) -> dict[str, Any]:
+def dump_recipe(recipe: Recipe) -> dict[str, object]:
     snapshot, plan = recipe
     refuse_addresses(plan.providers or (), plan.options, "in a pickle")
     if not snapshot.copied:  # whoever opens the pickle may not have the files

@@ -75,7 +75,7 @@ class Feeds:
             if value is not None or name in self._ports or not isinstance(name, str)
         }
 
-    def _converted(self, name: str, value: object) -> Any:
+    def _converted(self, name: str, value: object) -> object:
         content = value._safeort_content if isinstance(value, Holder) else value
         if type(content) is ndarray and self.dtypes.get(name) is content.dtype:
             return content
@@ -161,7 +161,7 @@ def shape_problem(port: Port, shape: Sequence[int]) -> tuple[str, str] | None:
     return f"{problem}{expected}, got {got}.", theirs
 
 
-def _convert(name: str, type_name: str, value: Any) -> Any:
+def _convert(name: str, type_name: str, value: object) -> object:
     if isinstance(value, Holder):
         value = value._safeort_content
     elif not isinstance(value, ndarray | list) and vendors.is_raw(value, "OrtValue"):
@@ -187,7 +187,7 @@ def _convert(name: str, type_name: str, value: Any) -> Any:
     return value
 
 
-def _plain(value: object) -> Any:
+def _plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic | ndarray) and not value.ndim else value
 
 

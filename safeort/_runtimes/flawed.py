@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ class Flawed:
     def __init__(self, inner: Backend, flaws: Fake) -> None:
         self._inner, self._flaws = inner, flaws
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._inner, name)
 
     def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> list[Value]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safeort._base import vendors
 from safeort._model.files.sources import working_folder
@@ -48,7 +48,7 @@ class Launch(NamedTuple):
         }
         return cls(command(), _variables(), search_path(), pinned, working_folder())
 
-    def environment(self, extra: dict[str, str], **config: Any) -> dict[str, str]:
+    def environment(self, extra: dict[str, str], **config: object) -> dict[str, str]:
         """`config` is for the worker's first lines, before it can be sent anything."""
         config |= {"path": self.path, "pinned": self.pinned, "folder": self.folder}
         return self.variables | extra | {MARKER: json.dumps(config)}

@@ -38,25 +38,25 @@ class Monitor:
         # The states that are not fresh, each with the variables that have been reset since.
         self.sequences = weakref.WeakKeyDictionary[Companion, set[object]]()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._inner, name)
 
-    def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> Any:
+    def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> object:
         return self._enter(Run(names, feed), control)
 
-    def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> Any:
+    def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> object:
         return self._enter(Run.into(outputs, feed), control)
 
-    def call(self, method: str, arguments: tuple[object, ...], control: Control | None) -> Any:
+    def call(self, method: str, arguments: tuple[object, ...], control: Control | None) -> object:
         return self._enter(Invoke(method, arguments), control)
 
-    def _enter(self, call: Run | Invoke, control: Control | None) -> Any:
+    def _enter(self, call: Run | Invoke, control: Control | None) -> object:
         if self._stateful:  # in turn, so that it is known which run met the fresh state
             check = control.check if control else lambda: None
             return locked(self._turn, check, self._in_sequence, call, control)
         return self._serve(call, control, True)
 
-    def _in_sequence(self, call: Run | Invoke, control: Control | None) -> Any:
+    def _in_sequence(self, call: Run | Invoke, control: Control | None) -> object:
         own = control.companion if control and control.companion else None
         sequence = own if own and own.own_state else self._shared_state
         before = self.sequences.get(sequence)

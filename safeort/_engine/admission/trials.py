@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import re
-from typing import Any, Literal
+from typing import Literal
 
 from safeort import _runtimes
 from safeort._base import sync, vendors
@@ -143,7 +143,7 @@ def on_the_host(call: Run) -> Run:
     return Run(call.names and list(call.names), feed, call.places and dict.fromkeys(call.places))
 
 
-def host_copy(value: object) -> Any:
+def host_copy(value: object) -> object:
     value = value._safeort_content if isinstance(value, Holder) else value
     if isinstance(value, Pointer):
         if value.device_type != "cpu":

@@ -35,7 +35,7 @@ def is_model(value: object) -> bool:
     )
 
 
-def capture(model: Any, *, copy_weights: bool) -> Snapshot:
+def capture(model: object, *, copy_weights: bool) -> Snapshot:
     """A clone shares its weights with `model`, which may have mapped them from a file."""
     frozen = _Frozen(_clone(model))
     if copy_weights and _HAS_MEMORY_FILES:
@@ -49,7 +49,7 @@ def native(snapshot: Snapshot) -> Any:
     return None if model is None else model.clone()
 
 
-def serialize(model: Any) -> tuple[Blob, Blob]:
+def serialize(model: object) -> tuple[Blob, Blob]:
     """The XML and the weights. Whoever reads them must call `restore`."""
     import tempfile
 
@@ -93,7 +93,7 @@ def _clone(model: Any) -> Any:
     return clone if isinstance(clone, wrapper) else wrapper(clone)
 
 
-def _with_note(model: Any) -> Any:
+def _with_note(model: object) -> object:
     """A clone, in which each operation's name ends with the number of its entry in the note."""
     model, note = _clone(model), {}
     for number, op in enumerate(_operations(model)):
@@ -168,7 +168,7 @@ class _Part(Blob):
     def __init__(self, frozen: _Frozen, index: int) -> None:
         self.frozen, self.index = frozen, index
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         if name in ("frozen", "index") or name.startswith("__"):
             return object.__getattribute__(self, name)
         return getattr(self.frozen.blobs()[self.index], name)

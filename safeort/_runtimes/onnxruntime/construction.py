@@ -66,7 +66,7 @@ def construct(
 
 def _create(
     source: Source, plan: Plan, chosen: Providers, control: Control, life: ExitStack
-) -> Any:
+) -> object:
     # onnxruntime's own fallback prints, and replaces the session with no lock held.
     keywords: dict[str, object] = {"enable_fallback": 0}
     if plan.disabled_optimizers:

@@ -447,7 +447,7 @@ def _assignments(subgraphs: Any) -> list[Json]:
 
 
 # These results point into the session, so they leave as copies.
-_PLAIN: dict[str, Callable[[Any], object]] = {
+_PLAIN: dict[str, Callable[[object], object]] = {
     "get_input_memory_infos": _memory_infos,
     "get_output_memory_infos": _memory_infos,
     "get_input_epdevices": lambda found: [d and providers.describe_device(d) for d in found],

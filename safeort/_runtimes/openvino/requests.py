@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from safeort._base import sync, vendors
 from safeort._base.control import Companion, Control, locked
@@ -146,7 +145,7 @@ class Requests:
         Threads.lost_at_work |= self._stopped_halfway
 
 
-def _fastest_infer(ov: Any, *, share_outputs: bool) -> Callable[[Request, Tensors], object]:
+def _fastest_infer(ov: object, *, share_outputs: bool) -> Callable[[Request, Tensors], object]:
     """The native `infer` under OpenVINO's Python layer, if it takes the arguments that we know."""
     infer = getattr(getattr(getattr(ov, "_pyopenvino", None), "InferRequest", None), "infer", None)
     if infer and "inputs: dict, share_outputs: bool, decode_strings: bool" in (infer.__doc__ or ""):

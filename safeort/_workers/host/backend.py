@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from os import getpid
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safeort._base import sync
 from safeort._base.control import Control, locked
@@ -79,7 +79,7 @@ class IsolatedBackend(Backend):
 
     # Calls.
 
-    def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> list[Any]:
+    def run(self, names: Sequence[str] | None, feed: Feed, control: Control | None) -> list[object]:
         ready = self._ready
         if len(ready) == 1 and getpid() == self._host and not (control and control.worker):
             worker = ready[0]
@@ -89,13 +89,13 @@ class IsolatedBackend(Backend):
             self._rehearse(worker, feed, control)
         return worker.call(self._claim, self._owner, control, self._run, names, feed)
 
-    def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> Sequence[Any]:
+    def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> Sequence[object]:
         worker = self._choose(control, feed, outputs)
         if self._faults:
             self._rehearse(worker, feed, control)
         return worker.call(self._claim, self._owner, control, self._run_into, outputs, feed)
 
-    def call(self, method: str, arguments: tuple[Any, ...], control: Control | None) -> Any:
+    def call(self, method: str, arguments: tuple[object, ...], control: Control | None) -> object:
         message, info = (
             messages.Invoke(self._number, method, arguments),
             CallInfo(self._owner, "run"),

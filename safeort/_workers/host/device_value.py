@@ -13,7 +13,7 @@ from safeort._workers.host.process import Process
 from safeort._workers.protocol import messages
 from safeort.errors import StaleHandleError, UnsupportedError, WorkerCrashedError
 
-Touch = Callable[[messages.Body], list[Any]]  # makes a request of its worker
+Touch = Callable[[messages.Body], list[object]]  # makes a request of its worker
 
 
 class _Addresses:
@@ -55,7 +55,7 @@ class DeviceValue(WorkerTensor):
                 f"that {gone}. Make it again from your own data, and bind the new one."
             )
 
-    def _ask(self, body: messages.Body) -> list[Any]:
+    def _ask(self, body: messages.Body) -> list[object]:
         self.check()
         try:
             return self._touch(body)
@@ -67,7 +67,7 @@ class DeviceValue(WorkerTensor):
     def numpy(self) -> Any:
         return self._ask(messages.Read(self.number))[0]
 
-    def update_inplace(self, data: Any) -> None:
+    def update_inplace(self, data: object) -> None:
         if isinstance(data, DeviceValue) and data.process is not self.process:
             data = data.numpy()  # before this worker's turn is taken, which the other may wait for
         self._ask(messages.Write(self.number, data))
@@ -99,7 +99,7 @@ class DeviceValue(WorkerTensor):
     def data_type(self) -> str:
         return f"tensor({self._element})"
 
-    def __dlpack_device__(self, **_: object) -> Any:
+    def __dlpack_device__(self, **_: object) -> object:
         raise UnsupportedError(
             "This value is in a worker, so DLPack can't share it. Copy it with numpy()."
         )

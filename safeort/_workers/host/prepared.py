@@ -51,7 +51,7 @@ class _Prepared:
 
     def _read(
         self, lane: Lane, reply: bytes, places: Sequence[object], control: Control | None
-    ) -> list[Any]:
+    ) -> list[object]:
         assert lane.info is not None
         self.current = False
         return Request(lane, lane.info, control).read(reply, places)
@@ -83,8 +83,8 @@ class _SameShapes(_Prepared):
         self.misled = False  # the same input shapes have given other output shapes
 
     def repeat(
-        self, lane: Lane, names: Any, feed: Any, control: Control | None
-    ) -> list[Any] | None:
+        self, lane: Lane, names: object, feed: object, control: Control | None
+    ) -> list[object] | None:
         if names is not self._names and (type(names) is not list or names != self._names):
             return None
         if control is None:
@@ -108,7 +108,7 @@ class _SameShapes(_Prepared):
 
     def _repeat_with_large_tensors(
         self, lane: Lane, feed: dict[str, Any], control: Control | None
-    ) -> list[Any] | None:
+    ) -> list[object] | None:
         process, words, at, arrays = lane.process, lane.words, page.SPOTS, []
         for index, (name, shape, dtype) in enumerate(self._large_inputs + self._large_outputs):
             value = found = None
@@ -160,7 +160,9 @@ class _SameMemory(_Prepared):
         self._filled, self._views = tuple(self._places.values()), request.outputs
         self._bound = bound
 
-    def repeat(self, lane: Lane, places: Any, feed: Any, control: Control) -> Sequence[Any] | None:
+    def repeat(
+        self, lane: Lane, places: object, feed: object, control: Control
+    ) -> Sequence[object] | None:
         if places is not self._places or feed is not self._feed or not self.current:
             return None
         if control.options is not self._options or control.raw is not None:
@@ -205,7 +207,9 @@ class Runs:
             for ports in (signature.inputs, signature.outputs)
         )
         self._shapes: object = None  # of the last call's inputs
-        self.of_companions: Companions[list[Any]] = Companions()  # each one's latest call, if kept
+        self.of_companions: Companions[list[object]] = (
+            Companions()
+        )  # each one's latest call, if kept
 
     def run(self, lane: Lane, names: Any, feed: Feed, control: Control | None) -> list[Any]:
         if control is None or control.companion is None:
@@ -253,7 +257,7 @@ class Runs:
         feed: Feed,
         inputs: Inputs,
         control: Control | None,
-    ) -> list[Any]:
+    ) -> list[object]:
         """Make a call by sending its message, and keep it if it can be repeated."""
         owner, wanted = self._owner, list(places or names or self.feeds.output_names)
         warming = control is not None and control.what == "load"
@@ -361,7 +365,7 @@ def _may_write(lane: Lane, owner: Owner, control: Control | None) -> bool:
     return not (control and control.deadline and abandoned.is_excused(owner, lane))
 
 
-def _copy_out(results: list[Any], places: Places, bound: BoundOutputs) -> list[Any]:
+def _copy_out(results: list[object], places: Places, bound: BoundOutputs) -> list[object]:
     for result, (name, place) in zip(results, places.items(), strict=True):
         if result is place and name in bound.copies:
             target, stand_in = bound.copies[name]

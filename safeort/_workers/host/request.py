@@ -169,11 +169,11 @@ class Request:
 
     # Coming back.
 
-    def send(self, body: messages.Body, places: Sequence[object] | None = None) -> list[Any]:
+    def send(self, body: messages.Body, places: Sequence[object] | None = None) -> list[object]:
         """The results. If `places` is given there is one for each, which it may be."""
         return self.read(self.exchange(body), places)
 
-    def read(self, data: bytes, places: Sequence[object] | None) -> list[Any]:
+    def read(self, data: bytes, places: Sequence[object] | None) -> list[object]:
         lane = self._lane
         if lane.held is not self.held:  # that of a repeat, whose results may still be read from it
             self.held.append(lane.held)
@@ -236,7 +236,7 @@ class Request:
         worker, owner = self._lane.process, self.info.owner
         assert isinstance(worker, Worker)
 
-        def touch(body: Body) -> list[Any]:
+        def touch(body: Body) -> list[object]:
             payer = (
                 owner.after_close() if owner.closing.reason else owner
             )  # it can outlive its model
@@ -252,7 +252,7 @@ def ask(
 ) -> list[Any]:
     """Make one request that is not a run."""
 
-    def act(lane: Lane, *_: object) -> list[Any]:
+    def act(lane: Lane, *_: object) -> list[object]:
         request = Request(lane, info, control)
         if type(body) is messages.Invoke:
             return request.send(body._replace(companion=request.companion()))

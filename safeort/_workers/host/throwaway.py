@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from safeort._base.control import Control
 from safeort._model.recipe import PoolSettings, Recipe, Target
@@ -54,7 +54,7 @@ class Throwaway:
         backend.fill(self._control)
         return backend.placement
 
-    def run(self, feed: Feed) -> list[Any]:
+    def run(self, feed: Feed) -> list[object]:
         """Run the model that was loaded last."""
         self._check()
         return self._backends[-1].run(None, feed, self._control)

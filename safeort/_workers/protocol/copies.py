@@ -77,7 +77,7 @@ def build_class(module: str, name: str, bases: tuple[ErrorClass, ...]) -> ErrorC
     """The class itself if this process has it, and else its stand-in. Nothing is imported."""
     if known := _classes.get((module, name, bases)):
         return known
-    found: Any = sys.modules.get(module)
+    found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     if not (isinstance(found, type) and issubclass(found, BaseException)):
@@ -97,7 +97,9 @@ def _built_in(cls: ErrorClass) -> Any:
     return cls
 
 
-def error_parts(error: BaseException) -> tuple[ErrorClass, str, tuple[Any, ...], dict[str, Any]]:
+def error_parts(
+    error: BaseException,
+) -> tuple[ErrorClass, str, tuple[object, ...], dict[str, object]]:
     cls, message = type(error), ""
     with contextlib.suppress(Exception):
         message = str(error)
@@ -109,7 +111,7 @@ def error_parts(error: BaseException) -> tuple[ErrorClass, str, tuple[Any, ...],
 
 
 def build_error(
-    cls: ErrorClass, message: str, arguments: tuple[Any, ...], state: dict[str, Any]
+    cls: ErrorClass, message: str, arguments: tuple[object, ...], state: dict[str, object]
 ) -> BaseException:
     """Only built-in code runs, since a class's own `__init__` may want other arguments."""
     base = _built_in(cls)

@@ -36,18 +36,20 @@ _decode = json.JSONDecoder().raw_decode
 class Writer:
     """`keep` enters a value that only the runtime can read in the table, and describes it."""
 
-    def __init__(self, memory: memoryview | None, keep: Callable[[Any], list[Any] | None]) -> None:
+    def __init__(
+        self, memory: memoryview | None, keep: Callable[[object], list[object] | None]
+    ) -> None:
         self._memory = memory
         self._keep = keep
         self._offset = page.REPLIES
         self.large: list[Array] = []
         self.views: list[Array] = []  # of the tensors in the page
 
-    def finish(self, trees: list[Any]) -> bytes:
+    def finish(self, trees: list[object]) -> bytes:
         large = [(array.dtype.str, array.shape) for array in self.large]
         return json.dumps(["done", *Done(trees, large)]).encode()
 
-    def tree(self, value: Any) -> Any:
+    def tree(self, value: object) -> object:
         if isinstance(value, ndarray):
             return self._tensor(value)
         if isinstance(value, np.generic):
@@ -71,7 +73,7 @@ class Writer:
             "sequences and maps can. Use an in-process session for it."
         )
 
-    def _tensor(self, array: Array) -> Any:
+    def _tensor(self, array: Array) -> object:
         code = page.CODES.get(array.dtype)
         if code is None:
             return "text", array.shape, array.ravel().tolist()
@@ -138,7 +140,7 @@ class Reader:
         self._budget = page.AREA  # overlapping values could ask for any amount of memory
         self.views: list[Array] = []  # of the tensors in the page
 
-    def read(self, trees: list[Any], places: Sequence[Any] | None) -> list[Any]:
+    def read(self, trees: list[object], places: Sequence[object] | None) -> list[object]:
         """`places` has an item for each value that is expected: where it may have been put."""
         try:
             if places is None:
@@ -179,7 +181,7 @@ class Reader:
         raise ValueError("not a value")
 
 
-def _shape(sizes: Any) -> tuple[int, ...]:
+def _shape(sizes: object) -> tuple[int, ...]:
     if type(sizes) is not list or len(sizes) > 64:
         raise ValueError("not a shape")
     for size in sizes:
@@ -204,7 +206,7 @@ def loaded(signature: Signature, placement: Placement, guessing: bool) -> str:
 def read_loaded(results: list[Any]) -> Loaded:
     """The reply to a load."""
 
-    def port(fields: Any) -> Port:
+    def port(fields: object) -> Port:
         match fields:
             case [str(name), str(kind), list(shape)] if all(
                 size is None or isinstance(size, int | str) for size in shape

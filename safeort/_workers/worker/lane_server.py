@@ -6,7 +6,6 @@ import contextlib
 import marshal
 from collections.abc import Callable, Sequence
 from time import perf_counter as clock
-from typing import Any
 
 from safeort import _crash
 from safeort._base import sync
@@ -188,7 +187,7 @@ class LaneServer:
 
     def _write(
         self, results: Sequence[object], places: Places | None
-    ) -> tuple[bytes, list[Any], list[Array]]:
+    ) -> tuple[bytes, list[object], list[Array]]:
         """The reply, with its trees and the views of the tensors that it put in the page."""
         writer = replies.Writer(self.page, self._keep)
         self.offer(writer.large, [])
@@ -199,7 +198,7 @@ class LaneServer:
         ]
         return writer.finish(trees), trees, writer.views
 
-    def _keep(self, value: object) -> list[Any] | None:
+    def _keep(self, value: object) -> list[object] | None:
         if described := table.keep(value):
             self._made.append(described[0])
         return described

@@ -93,7 +93,7 @@ def operate(message: messages.Operate, lane: LaneServer) -> bytes:
 
 def _perform(
     operation: str, payload: Any, lane: LaneServer, writer: values.Writer
-) -> tuple[Any, ...]:
+) -> tuple[object, ...]:
     sources = writer.sources
     if type(payload) is bytes:
         arguments, keywords = _decode(payload, lane, sources)
@@ -134,9 +134,9 @@ def _reply(lane: LaneServer, writer: values.Writer, *trees: object) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
-    resolve: Callable[[str, Any], object]
+    resolve: Callable[[str, object], object]
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if name == "resolve" and module == messages.__name__:
             return self.resolve
         try:

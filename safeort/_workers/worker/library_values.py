@@ -137,7 +137,7 @@ class Writer(replies.Writer):
         self.functions: list[HostFunction] = []
         self._within: list[int] = []
 
-    def attribute(self, value: object, name: str) -> Any:
+    def attribute(self, value: object, name: str) -> object:
         owner = self.sources[0].name
         return self.tree(value, (*owner, name) if owner else ())
 
@@ -168,7 +168,7 @@ class Writer(replies.Writer):
         return "object", number, id(value), *description
 
 
-def _is_plain(items: list[Any]) -> bool:
+def _is_plain(items: list[object]) -> bool:
     kinds = set(map(type, items))
     huge = int in kinds and any(type(n) is int and n.bit_length() >= 1000 for n in items)
     return kinds <= replies.SCALARS and not huge

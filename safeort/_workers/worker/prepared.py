@@ -84,7 +84,9 @@ class PreparedCall:
             control.companion = table.objects[message.companion] if message.companion else companion
         return Arrangement(feed, places, control)
 
-    def run(self, backend: Backend, values: Arrangement, control: Control | None) -> Sequence[Any]:
+    def run(
+        self, backend: Backend, values: Arrangement, control: Control | None
+    ) -> Sequence[object]:
         feed, places, standing = values
         if control is None:
             control = standing
@@ -120,7 +122,7 @@ class PreparedCall:
             self._spots_end += 2 * sum(bool(spot[0]) for spot in spots)
         return True
 
-    def deliver(self, results: Sequence[Any], places: Places | None) -> bool:
+    def deliver(self, results: Sequence[object], places: Places | None) -> bool:
         """Put a repeat's results where the first reply put its own, if they are like those."""
         if places is not None and type(results) is list:
             for result, place in zip(results, places.values(), strict=True):

@@ -42,7 +42,7 @@ class Conversation:
 
     def call(self, caller: Caller, control: Control, operation: str, given: Any) -> Outcome:
         arguments, keywords = given
-        payload: Any
+        payload: object
         if replies.SCALARS.issuperset(map(type, (*arguments[1:], *keywords.values()))):
             request = Request(self._lane, self._info, control)
             payload = (

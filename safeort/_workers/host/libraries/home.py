@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from safeort._base import forks, sync
 from safeort._base.control import Control
@@ -26,7 +26,9 @@ class Caller(Protocol):
     owner: Owner
     named: dict[tuple[str, ...], weakref.ref[Proxy]]
 
-    def perform(self, operation: str, arguments: tuple[Any, ...], keywords: Any) -> Any: ...
+    def perform(
+        self, operation: str, arguments: tuple[object, ...], keywords: object
+    ) -> object: ...
 
 
 class Home:

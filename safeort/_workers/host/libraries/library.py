@@ -35,7 +35,7 @@ class Library:
         self._name, self._timeout = name, timeout
         self._path = launch.search_path()
 
-    def load(self) -> Any:
+    def load(self) -> object:
         """A new worker also imports the submodules that had become this module's attributes."""
         known = _imported.setdefault(self.pool, {})
         below = [name for name in list(known) if name.startswith(f"{self._name}.")]

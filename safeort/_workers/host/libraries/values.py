@@ -97,7 +97,7 @@ def _is_standard(cls: type) -> bool:
     return package == "numpy" or package in sys.stdlib_module_names
 
 
-def _identity(function: Any) -> object:
+def _identity(function: object) -> object:
     """The same for equal functions, so that one which was added as a listener can be removed."""
     if isinstance(function, MethodType):
         return id(function.__self__), id(function.__func__)
