@@ -8,7 +8,7 @@ import os
 import re
 import struct
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safeort import _runtimes
 from safeort._base import vendors
@@ -127,7 +127,7 @@ def _direct3d_driver(number: int) -> str:
     else:
         import uuid
 
-        def call(this: object, slot: int, *arguments: object) -> int:
+        def call(this: Any, slot: int, *arguments: object) -> int:
             method = ctypes.WINFUNCTYPE(ctypes.c_long)(this[0][slot])
             method.argtypes = [ctypes.c_void_p] * (1 + len(arguments))
             return int(method(this, *arguments))
