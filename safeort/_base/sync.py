@@ -45,6 +45,13 @@ def passed(deadline: float | None) -> bool:
     return deadline is not None and time.perf_counter() >= deadline
 
 
+def pass_on_interrupt(error: BaseException) -> None:
+    """Raise an OSError that has no number, since no system call gave it. A signal handler may
+    raise one anywhere, as the usual `alarm` timeout does with TimeoutError."""
+    if isinstance(error, OSError) and error.errno is None:
+        raise error
+
+
 class Thread:
     """A thread that Python doesn't wait for at exit, where safeort must first cancel its work."""
 

@@ -50,7 +50,9 @@ class Descriptor:
     def ours(self, fstat: Callable[[int], os.stat_result] = os.fstat) -> bool:
         try:
             status = fstat(self._number)
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # a signal handler's. `sync` may be gone at interpreter exit
+                raise
             return False
         return (status.st_dev, status.st_ino) == self._identity
 

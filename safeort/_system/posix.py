@@ -102,8 +102,8 @@ def unshare_memory(address: int, size: int, token: Descriptor, offset: int) -> N
 
 
 class _Socket(_socket.socket):
-    def __del__(self) -> None:
-        """Its Descriptor closes it, if the number is still ours."""
+    # Its Descriptor closes it. This does nothing, and in C, where no interrupt can be swallowed.
+    __del__ = int
 
 
 def _wrap(file: Descriptor) -> _Socket:

@@ -202,6 +202,36 @@ def test_a_signal_handlers_own_exception_is_not_translated(mode):
     )
 
 
+@pytest.mark.slow
+def test_an_alarms_timeout_error_is_not_taken_for_one_of_the_systems(mode):
+    script(
+        """
+        import random
+        random.seed(0)
+        def expire(*_):
+            raise TimeoutError("mine")
+        def serve():
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
+            deadline = time.monotonic() + 10
+            while time.monotonic() < deadline and not lost:
+                session.run(None, feed)
+        session, lost = safeort.InferenceSession(add(1), **MODE), []
+        feed = {"x": np.zeros(90_000, "f")}
+        signal.signal(signal.SIGALRM, expire)
+        sys.unraisablehook = lost.append  # Python drops what is raised inside any finalizer
+        for _ in range(1000):
+            try:
+                serve()
+            except TimeoutError as error:
+                assert str(error) == "mine"
+            else:
+                assert lost.pop()
+        assert (session.run(None, feed)[0] == 1).all()
+        """,
+        MODE=mode,
+    )
+
+
 def test_a_signal_handler_that_would_wait_for_itself_is_told_so():
     script("""
         session = safeort.InferenceSession(add(1), isolated=True)

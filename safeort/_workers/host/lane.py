@@ -37,6 +37,7 @@ class Lane(LaneStatus):
         try:
             memory, token = processes.create_memory(page.SIZE)
         except (OSError, MemoryError) as error:
+            sync.pass_on_interrupt(error)
             if getattr(error, "errno", None) in NO_DESCRIPTORS:
                 raise
         super().__init__(memory)
@@ -112,8 +113,7 @@ class Lane(LaneStatus):
 
     def _loss(self, error: Exception, control: Control | None) -> BaseException:
         """The error for a channel that has closed. The worker is given a moment to finish dying."""
-        if isinstance(error, OSError) and error.errno is None:
-            return error  # a DeadlineError is an OSError too, and so may a signal handler's be
+        sync.pass_on_interrupt(error)
         process = self.process
         if isinstance(error, OSError):  # the application has closed our descriptor
             process.end()

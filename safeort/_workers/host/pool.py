@@ -111,6 +111,7 @@ class Pool:
             worker.start(self.launch, self.settings, first)
         except BaseException as error:
             worker.end()
+            sync.pass_on_interrupt(error)
             if isinstance(error, OSError | RuntimeError) and not isinstance(error, SafeOrtError):
                 raise start_failure(device, error) from error
             raise

@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from safeort._base import sync
 from safeort._base.control import Control
 from safeort._model import values
 from safeort._model.raw_options import read_raw
@@ -122,7 +123,8 @@ class Request:
         if (number := self._numbers.get(segment)) is None:
             try:
                 number = self._numbers[segment] = self._attach(segment, segment.describe)
-            except OSError:
+            except OSError as error:
+                sync.pass_on_interrupt(error)
                 return None
         self.held.append(array)
         return number, offset, array.shape, page.CODES[array.dtype]

@@ -141,6 +141,7 @@ class Worker(Process):
             try:
                 lane = self._new_lane()
             except OSError as error:
+                sync.pass_on_interrupt(error)
                 self.check(owner, None)
                 if others and error.errno in NO_DESCRIPTORS:
                     return None

@@ -8,6 +8,7 @@ its pages return to the system once it has gone unused for a second or two.
 from __future__ import annotations
 
 import ctypes
+import errno
 import math
 import mmap
 import sys
@@ -59,7 +60,7 @@ class Segment:
         """Raises OSError, and retires, if the application has closed its descriptor."""
         if not isinstance(self.token, str) and not self.token.ours():
             self.retired = True
-            raise OSError("this shared memory can't be passed on")
+            raise OSError(errno.EBADF, "this shared memory can't be passed on")
         return messages.Memory(self.token, self.size)
 
     def take_back(self, slot: Slot) -> None:
@@ -167,6 +168,7 @@ class Arena:
             segment.lent[offset] = _slots[key] = slot
         except BaseException as error:
             shelf.returned += reused
+            sync.pass_on_interrupt(error)
             if isinstance(error, OSError | OverflowError | MemoryError):
                 return None
             raise
