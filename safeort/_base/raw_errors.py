@@ -32,6 +32,16 @@ def translate(cls: type[E], message: str, cause: BaseException, *raw: str) -> E:
     return error
 
 
+def as_runtime_error(error: BaseException) -> BaseException:
+    """`error`, or a copy of it that is also a RuntimeError."""
+    if isinstance(error, RuntimeError) or not isinstance(error, SafeOrtError):
+        return error
+    twin = rebuild(type(error).__name__, (*error._raw, "RuntimeError"), error.args)
+    vars(twin).update(vars(error))
+    twin.__cause__ = error.__cause__
+    return twin.with_traceback(error.__traceback__)
+
+
 def drop_locals(error: BaseException | None) -> None:
     """Keep `error`'s traceback readable, but stop it holding on to a model that failed to load."""
     import traceback

@@ -144,6 +144,7 @@ class Model:
     def _leave(self, trigger: Trigger, error: SafeOrtError | None, *, for_good: bool) -> None:
         history, standing, self.placement = self._history, self.admission.standings.current, None
         assert standing is not None
+        error = copy.copy(error)  # it is kept, and the original's traceback holds the caller's feed
         # A driver that has failed in this process, unless only for want of memory, may stay broken.
         standing.spoiled |= history.isolated or (for_good and trigger != "memory")
         if not for_good:

@@ -1,6 +1,7 @@
 """The values that go into a run and come out of it. Each kind says where its data lives."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, final
@@ -134,13 +135,24 @@ def bytes_of(tensor: HostTensor) -> Array:
     return tensor.reshape(-1).view(np.uint8)
 
 
-def fill(place: object, result: object) -> bool:
-    """Copy a result to its place, if both are arrays of one shape and type."""
-    if type(place) is not np.ndarray or type(result) is not np.ndarray:
-        return False
-    if fits := (place.shape, place.dtype) == (result.shape, result.dtype):
-        place[...] = result
-    return fits
+def fill(places: Iterable[Any], results: Iterable[Any]) -> bool:
+    """Copy each result that has a place to it, if all those pairs are arrays of one shape and type.
+
+    Otherwise none is copied: a place may be the caller's only state, and the run may be refused.
+    """
+    targets, sources = [], []
+    for place, result in zip(places, results, strict=True):
+        if place is None or place is result:
+            continue
+        if type(place) is not np.ndarray or type(result) is not np.ndarray:
+            return False
+        if place.shape != result.shape or place.dtype != result.dtype:
+            return False
+        targets.append(place)
+        sources.append(result)
+    # All in C, so that no interrupt comes between two of them.
+    list(map(np.ndarray.__setitem__, targets, itertools.repeat(...), sources))
+    return True
 
 
 def at_address(address: int, element_type: int, shape: tuple[int, ...]) -> HostTensor:

@@ -25,10 +25,16 @@ class Companions(Generic[T]):
             native = companion.natives[self._key] = make()
         return native
 
+    def find(self, companion: Companion) -> T | None:
+        return companion.natives.get(self._key)
+
+    def drop(self, companion: Companion) -> None:
+        companion.natives.pop(self._key, None)
+
     def all(self) -> list[T]:
         found = [companion.natives.get(self._key) for companion in self._served.items()]
         return [native for native in found if native is not None]
 
     def clear(self) -> None:
         for companion in self._served.items():
-            companion.natives.pop(self._key, None)
+            self.drop(companion)

@@ -187,3 +187,46 @@ def test_a_seeded_model_draws_what_it_does_on_raw(make, isolated):
     feed = {"x": np.full(200_000, 0.5, np.float32)}
     for _ in range(4):
         assert np.array_equal(session.run(None, feed)[0], raw.run(None, feed)[0])
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_a_scalar_fits_any_place_for_one_element_as_on_raw(make, shape):
+    session = make(model("g (float[N] x) => (float y) {y = ReduceSum<keepdims=0>(x)}"))
+    y, binding = np.zeros(shape, "f"), session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y", "cpu", 0, np.float32, shape, y.ctypes.data)
+    session.run_with_iobinding(binding)
+    assert y.item() == X.sum()
+
+
+@pytest.mark.parametrize("misfit", [np.zeros(4, "i"), np.zeros(5, "f")])
+def test_a_run_that_is_refused_for_one_place_leaves_the_state_in_another(load, misfit):
+    session = load(model("g (float[4] x) => (float[4] y, float[4] z) {y = Neg(x) z = Abs(x)}"))
+    state, binding = OrtValue.ortvalue_from_numpy(X.copy()), session.io_binding()
+    binding.bind_ortvalue_input("x", state)
+    binding.bind_ortvalue_output("y", state)
+    binding.bind_ortvalue_output("z", OrtValue.ortvalue_from_numpy(misfit))
+    with pytest.raises(InvalidInputError, match="fit"):
+        session.run_with_iobinding(binding)
+    assert state.numpy().tolist() == X.tolist()
+
+
+def test_each_way_to_run_fails_with_the_class_that_raw_does(make):
+    source = model("g (float[N] a, float[M] b) => (float[K] y) {y = Add(a, b)}")
+
+    def errors(session, module):
+        a, b = (module.OrtValue.ortvalue_from_numpy(np.ones(size, "f")) for size in (2, 3))
+        with pytest.raises(Exception, match="broadcast") as unbound:
+            session.run_with_ort_values(["y"], {"a": a, "b": b})
+        binding, options = session.io_binding(), module.RunOptions()
+        binding.bind_ortvalue_input("a", a)
+        binding.bind_ortvalue_input("b", a)
+        binding.bind_output("y")
+        options.terminate = True
+        with pytest.raises(Exception, match="terminate") as bound:
+            session.run_with_iobinding(binding, options)
+        return unbound.value, bound.value
+
+    raw = errors(onnxruntime.InferenceSession(source), onnxruntime)
+    for ours, theirs in zip(errors(make(source), safeort), raw, strict=True):
+        assert isinstance(ours, type(theirs))

@@ -81,7 +81,7 @@ def test_a_large_request_succeeds_once_memory_is_back(gpu, isolated):
     on_gpu(code, isolated)
 
 
-@pytest.mark.parametrize("way", ["run", "by name", "by value", "by address"])
+@pytest.mark.parametrize("way", ["run", "by name", "by value", "by address", "in place"])
 def test_an_input_that_failed_to_upload_is_not_replaced_by_old_memory(gpu, isolated, way):
     """Raw's `run` reports that failure, but its binding doesn't, and computes on what was there."""
     code = """
@@ -90,7 +90,8 @@ def test_an_input_that_failed_to_upload_is_not_replaced_by_old_memory(gpu, isola
         if WAY == "by address":
             binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
             binding.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
-        elif WAY == "by value":
+        elif WAY in ("by value", "in place"):
+            y = x if WAY == "in place" else y
             binding.bind_ortvalue_input("x", safeort.OrtValue.ortvalue_from_numpy(x))
             binding.bind_ortvalue_output("y", safeort.OrtValue.ortvalue_from_numpy(y))
         else:
@@ -111,6 +112,64 @@ def test_an_input_that_failed_to_upload_is_not_replaced_by_old_memory(gpu, isola
         assert gpu.struck() and session.device == "webgpu"
         """
     on_gpu(code, isolated, WAY=way)
+
+
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_failed_upload_is_noticed_beside_device_values_and_bfloat16(gpu, isolated, bound):
+    code = """
+        session = make(model('''g (float[N] x, float[1] k) => (float[N] y, bfloat16[N] z)
+            {y = Add(x, k) z = Cast<to=16>(y)}'''))
+        k = session.create_ortvalue_from_shape_and_type([1], np.float32, "webgpu")
+        k.update_inplace(np.ones(1, "f"))
+        x, binding = np.zeros(90_000, "f"), session.io_binding()
+        feed = {"x": safeort.OrtValue.ortvalue_from_numpy(x), "k": k}
+        for name, value in feed.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output("y"), binding.bind_output("z")
+
+        def answer():
+            if not BOUND:
+                return session.run_with_ort_values(None, feed)[0].numpy()
+            session.run_with_iobinding(binding)
+            return binding.get_outputs()[0].numpy()
+
+        for step in range(0, 60, 10):
+            if step == 50:
+                gpu.fail("memory", once=True)
+            x[:] = step
+            try:
+                assert (answer() == step + 1).all(), step
+            except safeort.SafeOrtError:  # recovering may take `k` with it
+                assert step == 50
+        assert gpu.struck()
+        """
+    on_gpu(code, isolated, BOUND=bound)
+
+
+def test_a_session_keeps_neither_the_feed_that_lost_its_gpu_nor_what_was_unbound(gpu, isolated):
+    code = """
+        import gc, weakref
+        def is_freed():
+            gc.collect()
+            return held() is None
+        session, x = make(add(1), device=["webgpu", "cpu"]), np.zeros(90_000, "f")
+        binding, held = session.io_binding(), weakref.ref(x)
+        binding.bind_cpu_input("x", x), binding.bind_output("y", "webgpu")
+        session.run_with_iobinding(binding)
+        binding.clear_binding_outputs()
+        binding.bind_cpu_input("x", X), binding.bind_output("y")
+        for _ in range(2):  # what one run drops on a device, the next one frees
+            session.run_with_iobinding(binding)
+        del x
+        until(is_freed, 10)
+
+        held = weakref.ref(x := np.zeros(90_000, "f"))
+        gpu.fail("lost")
+        assert (session.run(None, {"x": x})[0] == 1).all() and session.device == "cpu"
+        del x
+        until(is_freed, 10)
+        """
+    on_gpu(code, isolated)
 
 
 def test_bad_requests_are_cheap_and_keep_the_gpu(gpu, make, isolated, monkeypatch):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +12,15 @@ from safeort._api.keywords import control_for
 from safeort._api.onnxruntime.ortvalue import OrtValue, checked_shape, known_by
 from safeort._base import arguments, sync, vendors
 from safeort._base.control import Companion, Control, locked
-from safeort._base.raw_errors import also
+from safeort._base.raw_errors import also, as_runtime_error
 from safeort._engine.calls import Run
 from safeort._engine.gate import SHUT
 from safeort._engine.lease import Ending, Lease
 from safeort._engine.slot import Slot
 from safeort._model import values
-from safeort._model.values import OnDevice, Packed, Pointer, Value, WorkerTensor
+from safeort._model.values import OnDevice, Packed, Place, Pointer, Value, WorkerTensor
 from safeort._runtimes.feeds import Feeds
-from safeort.errors import InvalidInputError, StaleHandleError
+from safeort.errors import InferenceError, InvalidInputError, StaleHandleError
 
 Destination = OrtValue | Pointer | OnDevice | None
 
@@ -86,19 +86,14 @@ class BindingRecord:
             frozen = self._frozen = self._freeze()
         try:
             results = self.generation.perform(frozen.call, control)
-        except InvalidInputError as error:  # which onnxruntime's binding raises as a RuntimeError
-            raise also(InvalidInputError, str(error), *{*error._raw, "RuntimeError"}) from None
+        except (InvalidInputError, InferenceError) as error:  # raw's binding has one class for all
+            raise as_runtime_error(error) from error.__cause__
         if results is SHUT:
             self.check_current()
         if type(results) is list:  # any other sequence means that every place has been filled
             places = (frozen.call.places or {}).values()
-            for (name, bound), place, result in zip(
-                frozen.outputs.items(), places, results, strict=True
-            ):
-                if result is place or place is None or values.fill(place, result):
-                    continue
-                if (target := _target(bound)) is not None:
-                    _fill(name, target, result)
+            if not values.fill(places, results):
+                _fill(frozen.outputs, places, results)
         self._latest, self._wrapped = (frozen.outputs, results), None
 
     def _freeze(self) -> _Frozen:
@@ -141,12 +136,25 @@ def _wrap(place: Destination, result: Value) -> OrtValue:
     return OrtValue._safeort_of(values.from_bytes(copied, place.element_type, place.shape))
 
 
-def _fill(name: str, place: OrtValue, result: Value) -> None:
+def _fill(outputs: dict[str, Destination], places: Iterable[Place], results: list[Value]) -> None:
+    """Copy the results that the runtime didn't put in their places, once all are known to fit."""
+    copies = [
+        (target, _fitted(name, target, result))
+        for (name, bound), place, result in zip(outputs.items(), places, results, strict=True)
+        if result is not place and (target := _target(bound)) is not None
+    ]
+    for target, source in copies:
+        target.update_inplace(source)
+
+
+def _fitted(name: str, place: OrtValue, result: Value) -> OrtValue:
+    if isinstance(result, np.ndarray) and {*result.shape, *place.shape()} <= {1}:
+        result = result.reshape(place.shape())  # onnxruntime ignores the rank of a single element
     got = OrtValue._safeort_of(result)
     if not got.is_tensor() or (got.shape(), got.data_type()) != (place.shape(), place.data_type()):
         message = f"The output {name!r} is {got!r}, which doesn't fit the {place!r} bound to it."
         raise also(InvalidInputError, message, "RuntimeError")
-    place.update_inplace(got)
+    return got
 
 
 class IOBinding(Handle[BindingRecord]):

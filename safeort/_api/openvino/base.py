@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from safeort._api.handle import Handle, Resource
 from safeort._base.control import Companion, Control
-from safeort._base.raw_errors import also, rebuild
+from safeort._base.raw_errors import also, as_runtime_error
 from safeort._engine.calls import Call, Invoke
 from safeort._engine.slot import Slot
 from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, UnsupportedError
@@ -20,16 +20,6 @@ from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, Unsu
 R = TypeVar("R", bound=Resource)
 
 _LEAST_PATIENCE = 60.0
-
-
-def as_runtime_error(error: BaseException) -> BaseException:
-    """`error`, or a copy of it that is also a RuntimeError."""
-    if isinstance(error, RuntimeError) or not isinstance(error, SafeOrtError):
-        return error
-    twin = rebuild(type(error).__name__, (*error._raw, "RuntimeError"), error.args)
-    vars(twin).update(vars(error))
-    twin.__cause__ = error.__cause__
-    return twin.with_traceback(error.__traceback__)
 
 
 def from_a_callback(error: BaseException) -> BaseException:

@@ -12,7 +12,6 @@ from numpy import ndarray
 from safeort._api.openvino import conversion
 from safeort._api.openvino.base import (
     OpenVinoHandle,
-    as_runtime_error,
     control_for,
     invoke,
     perform,
@@ -24,6 +23,7 @@ from safeort._api.openvino.runner import LastRun
 from safeort._api.openvino.states import States, VariableState
 from safeort._base import sync, vendors
 from safeort._base.control import Companion, locked
+from safeort._base.raw_errors import as_runtime_error
 from safeort._engine.lease import Lease
 from safeort._engine.slot import Slot
 from safeort._runtimes.openvino import properties

@@ -6,9 +6,10 @@ import collections
 import os
 from collections.abc import Callable
 
-from safeort._api.openvino.base import as_runtime_error, inference_error
+from safeort._api.openvino.base import inference_error
 from safeort._base import sync
 from safeort._base.control import Control
+from safeort._base.raw_errors import as_runtime_error
 from safeort._engine.slot import Slot
 
 

@@ -15,7 +15,6 @@ from typing import Any
 from safeort._api import background
 from safeort._api.openvino import conversion
 from safeort._api.openvino.base import (
-    as_runtime_error,
     control_for,
     from_a_callback,
     inference_error,
@@ -30,7 +29,7 @@ from safeort._api.openvino.ports import Ports, Results
 from safeort._api.openvino.states import States
 from safeort._base import sync
 from safeort._base.control import Companion, Control
-from safeort._base.raw_errors import also
+from safeort._base.raw_errors import also, as_runtime_error
 from safeort._engine.calls import Run
 from safeort._engine.lease import Ending
 from safeort._engine.slot import Slot, may_wait

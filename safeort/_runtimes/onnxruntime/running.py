@@ -28,7 +28,6 @@ from safeort._model import values
 from safeort._model.plain import Json
 from safeort._model.providers import DRIVERLESS, traits
 from safeort._model.signature import (
-    DTYPES,
     ModelMetadata,
     Placement,
     Port,
@@ -109,14 +108,9 @@ class OnnxRuntimeBackend(Backend):
             if element_of(port.type) in (None, "string")
         }
         # WebGPU's binding uploads an input outside the run, and computes on old memory if that
-        # fails. So unless a provider is known to check, `run` serves a binding of host memory.
+        # fails. So unless a provider is known to check, a binding is used only where it must be.
         rows = map(traits, session.get_providers())
-        trusted = self.placement.captures or all(row.on_cpu or row.checks_uploads for row in rows)
-        self._safer_unbound = {
-            port.name
-            for port in self.signature.outputs
-            if not trusted and element_of(port.type) in DTYPES
-        }
+        self._checks_uploads = all(row.on_cpu or row.checks_uploads for row in rows)
         self._sparse = {port.name for port in self.signature.outputs if "sparse" in port.type}
         given = {size for port in self.signature.inputs for size in port.shape if size}
         self._irregular = {  # whose shapes may change though the inputs' don't
@@ -163,7 +157,8 @@ class OnnxRuntimeBackend(Backend):
         return results
 
     def run_into(self, outputs: Places, feed: Feed, control: Control | None) -> Sequence[Value]:
-        if control and control.companion and self._binding_for(control).settled(outputs, feed):
+        binding = control and control.companion and self._bindings.find(control.companion)
+        if control and binding and binding.settled(outputs, feed):
             try:
                 if control.plain:
                     return self._rerun(control, self._quiet if control.quiet else self._shared)
@@ -176,18 +171,21 @@ class OnnxRuntimeBackend(Backend):
         if not bindable and self._sparse.isdisjoint(names):
             return self.run(names, feed, control)  # a native binding takes numeric tensors only
         control = control or Control()
-        given = feed if control.companion else None
-        call = self._bound if bindable else self._as_values
         local = checked if checked is feed else self._localized(checked)
         for name, place in outputs.items():
             if place is not None and type(place) is not ndarray and not self._reach.holds(place):
                 outputs = outputs | {name: locality.destination(name, place, self._reach)}
-        if self._safer_unbound.issuperset(names) and _on_the_host(local, outputs):
-            call = self._unbound
+        if bindable and self._needs_a_binding(outputs, local, control):
+            try:
+                return self._controlled(control, self._bound, outputs, local, control, feed)
+            except Exception as error:
+                raise self._bound_failure(error, outputs, local, control)  # noqa: B904
+        if control.companion is not None:
+            self._bindings.drop(control.companion)  # or it would keep what was last bound
         try:
-            return self._controlled(control, call, outputs, local, given, control)
+            return self._controlled(control, self._unbound, outputs, local)
         except Exception as error:
-            raise self._bound_failure(error, outputs, local, control)  # noqa: B904 - it has its cause
+            raise self._failure(error, names, local, control)  # noqa: B904 - it has its cause
 
     def _localized(self, feed: Inputs) -> Inputs:
         return {
@@ -236,44 +234,35 @@ class OnnxRuntimeBackend(Backend):
         return self._binding_for(control).run_again(run_options)
 
     def _bound(
-        self,
-        outputs: Places,
-        feed: Inputs,
-        given: Feed | None,
-        control: Control,
-        run_options: RunOptions,
+        self, outputs: Places, feed: Inputs, control: Control, given: Feed, run_options: RunOptions
     ) -> list[Value]:
-        return self._binding_for(control).run(outputs, feed, given, run_options)
+        lasting = given if control.companion else None
+        return self._binding_for(control).run(outputs, feed, lasting, run_options)
 
-    def _unbound(
-        self,
-        outputs: Places,
-        feed: Inputs,
-        given: Feed | None,
-        control: Control,
-        run_options: RunOptions,
-    ) -> list[Value]:
-        try:
-            results = self._run(list(outputs), _for_run(feed), run_options)
-        except Exception as error:
-            failures.take(error)
-            raise RuntimeError(str(error)) from None  # which is all that a binding raises
-        owned = [each.copy() if each.nbytes <= self._copy_limit else each for each in results]
-        pairs: Iterable[tuple[Any, Value]] = zip(outputs.values(), owned, strict=True)
-        return [place if values.fill(place, result) else result for place, result in pairs]
+    def _needs_a_binding(self, outputs: Places, feed: Inputs, control: Control) -> bool:
+        if self.placement.captures or _reaches_a_device(outputs, feed):
+            return True
+        placed = any(place is not None for place in outputs.values())
+        return self._checks_uploads and (placed or control.companion is not None)
 
-    def _as_values(
-        self,
-        outputs: Places,
-        feed: Inputs,
-        given: Feed | None,
-        control: Control,
-        run_options: RunOptions,
-    ) -> list[Value]:
-        """For sparse outputs, which nothing else returns."""
+    def _unbound(self, outputs: Places, feed: Inputs, run_options: RunOptions) -> list[Value]:
         natives = {name: native_options.native_value(v) for name, v in _for_run(feed).items()}
-        results = self._session.run_with_ort_values(list(outputs), natives, run_options)
-        return list(map(values.content_of, results))
+        results = [
+            self._content(each)
+            for each in self._session.run_with_ort_values(list(outputs), natives, run_options)
+        ]
+        if not values.fill(outputs.values(), results):
+            return results
+        pairs: Iterable[tuple[Any, Value]] = zip(outputs.values(), results, strict=True)
+        return [result if place is None else place for place, result in pairs]
+
+    def _content(self, native: object) -> Value:
+        result: Value = values.content_of(native, keep_alive=False)  # a view would keep the session
+        if result is native:
+            return self._guard(result)
+        if isinstance(result, ndarray) and result.nbytes <= self._copy_limit:
+            return result.copy()
+        return result
 
     def _controlled(self, control: Control, call: Callable[..., T], *given: object) -> T:
         if control.raw is not None:
@@ -414,13 +403,12 @@ def _for_run(feed: Inputs) -> Inputs:
     return given
 
 
-def _on_the_host(feed: Inputs, outputs: Places) -> bool:
-    return all(
-        value is None
-        or isinstance(value, ndarray | Packed)
-        or (isinstance(value, Pointer) and value.device_type == "cpu")
-        for value in (*feed.values(), *outputs.values())
-    )
+def _reaches_a_device(outputs: Places, feed: Inputs) -> bool:
+    """Only a binding can leave an output on a device, or take an input by its address there."""
+    given = (*feed.values(), *outputs.values())
+    if any(type(value) is Pointer and value.device_type != "cpu" for value in given):
+        return True
+    return not all(isinstance(p, ndarray | Packed | Pointer | None) for p in outputs.values())
 
 
 def _own(result: Value) -> Value:

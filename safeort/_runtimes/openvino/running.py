@@ -25,7 +25,6 @@ from safeort._model.values import (
     Feed,
     HostTensor,
     Packed,
-    Place,
     Places,
     Pointer,
     Value,
@@ -103,7 +102,8 @@ class OpenVinoBackend(Backend):
             self._refuse_wide_values(name, checked[name])
 
         def read(request: Request) -> list[HostTensor]:
-            return [self._read(request, name, places[name] if places else None) for name in names]
+            found = [self._read(request, name) for name in names]
+            return _deliver(places, found) if places else list(map(_own, found))
 
         try:
             # The request only points into these, so they must outlive the run.
@@ -121,18 +121,13 @@ class OpenVinoBackend(Backend):
             value = np.array(value, order="C")
         return self._tensor(value, True)
 
-    def _read(self, request: Request, name: str, place: Place) -> HostTensor:
-        """A copy of an output: the request's own memory is overwritten by its next run."""
+    def _read(self, request: Request, name: str) -> HostTensor:
+        """An array may be the request's own memory, which its next run overwrites."""
         index, element = self._outputs[name]
         tensor = request.get_output_tensor(index)
         if element == "string" or element not in DTYPES:
             return tensors.read(tensor, element)
-        data = tensor.data
-        if place is not None and locality.destination(name, place, _HOST) is not None:
-            place = _in_host_memory(name, place)
-            if values.fill(place, data):
-                return place
-        return data.copy()
+        return tensor.data
 
     def _refuse_wide_values(self, name: str, array: Array) -> None:
         if array.size and not (array.min() >= -(2**31) and array.max() < 2**31):
@@ -194,6 +189,22 @@ def _in_host_memory(name: str, value: object) -> HostTensor:
     if not isinstance(value, ndarray | Packed):
         raise UnsupportedError(f"{name!r} is not a dense tensor, and OpenVINO takes no other.")
     return value
+
+
+def _own(result: HostTensor) -> HostTensor:
+    return result.copy() if type(result) is ndarray else result
+
+
+def _deliver(places: Places, results: list[HostTensor]) -> list[HostTensor]:
+    targets: list[Any] = [
+        place
+        if place is None or locality.destination(name, place, _HOST) is None
+        else _in_host_memory(name, place)
+        for name, place in places.items()
+    ]
+    filled = values.fill(targets, results)
+    pairs = zip(targets, results, strict=True)
+    return [target if filled and target is not None else _own(result) for target, result in pairs]
 
 
 def _as_onnxruntime_would(name: str, result: Packed) -> Array:
