@@ -150,8 +150,8 @@ def fill(places: Iterable[Any], results: Iterable[Any]) -> bool:
             return False
         targets.append(place)
         sources.append(result)
-    # All in C, so that no interrupt comes between two of them.
-    list(map(np.ndarray.__setitem__, targets, itertools.repeat(...), sources))
+    if targets:  # all in C, so that no interrupt comes between two of them
+        list(map(np.ndarray.__setitem__, targets, itertools.repeat(...), sources))
     return True
 
 

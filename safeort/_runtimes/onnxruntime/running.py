@@ -247,14 +247,20 @@ class OnnxRuntimeBackend(Backend):
 
     def _unbound(self, outputs: Places, feed: Inputs, run_options: RunOptions) -> list[Value]:
         natives = {name: native_options.native_value(v) for name, v in _for_run(feed).items()}
-        results = [
-            self._content(each)
-            for each in self._session.run_with_ort_values(list(outputs), natives, run_options)
-        ]
+        results = list(map(self._content, self._run_values(list(outputs), natives, run_options)))
         if not values.fill(outputs.values(), results):
             return results
         pairs: Iterable[tuple[Any, Value]] = zip(outputs.values(), results, strict=True)
         return [result if place is None else place for place, result in pairs]
+
+    def _run_values(self, names: list[str], feed: dict[str, Any], run_options: RunOptions) -> Any:
+        if self._run == self._session.run:
+            return self._session.run_with_ort_values(names, feed, run_options)
+        natives = {name: value._get_c_value() for name, value in feed.items()}
+        vector = self._session._sess.run_with_ort_values(natives, names, run_options)
+        # By index, since iterating ends with a C++ exception, which takes longer than a small run.
+        wrap = vendors.onnxruntime_wrappers().OrtValue
+        return [wrap(vector[index]) for index in range(len(vector))]
 
     def _content(self, native: object) -> Value:
         result: Value = values.content_of(native, keep_alive=False)  # a view would keep the session
