@@ -191,12 +191,20 @@ def test_a_seeded_model_draws_what_it_does_on_raw(make, isolated):
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
 def test_a_scalar_fits_any_place_for_one_element_as_on_raw(make, shape):
-    session = make(model("g (float[N] x) => (float y) {y = ReduceSum<keepdims=0>(x)}"))
-    y, binding = np.zeros(shape, "f"), session.io_binding()
-    binding.bind_cpu_input("x", X)
-    binding.bind_output("y", "cpu", 0, np.float32, shape, y.ctypes.data)
-    session.run_with_iobinding(binding)
-    assert y.item() == X.sum()
+    source = model("g (float[N] x) => (float y) {y = ReduceSum<keepdims=0>(x)}")
+
+    def total(session):
+        y, binding = np.zeros(shape, "f"), session.io_binding()
+        binding.bind_cpu_input("x", X)
+        binding.bind_output("y", "cpu", 0, np.float32, shape, y.ctypes.data)
+        session.run_with_iobinding(binding)
+        return y.item()
+
+    try:
+        raw = total(onnxruntime.InferenceSession(source))
+    except RuntimeError:
+        pytest.skip("this version of onnxruntime needs the exact rank")
+    assert total(make(source)) == raw == X.sum()
 
 
 @pytest.mark.parametrize("misfit", [np.zeros(4, "i"), np.zeros(5, "f")])
