@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -20,6 +21,7 @@ from safeort import (
     WorkerCrashedError,
     WorkerPool,
 )
+from safeort._system import processes
 from safeort.testing import crash_next_run, hang_next_run
 
 from support import (
@@ -258,6 +260,23 @@ def test_a_pool_keeps_a_spare_after_a_crash(isolate):
     (spare,) = until(spares)
     session.close()
     assert not alive(spare)
+
+
+def test_close_waits_for_a_spare_that_is_still_being_started(isolate, monkeypatch):
+    def spawn_slowly(child, *arguments):
+        spawn(child, *arguments)
+        pids.append(child.pid)
+        if len(pids) == 2:
+            time.sleep(0.3)
+
+    spawn, pids = processes.Child.spawn, []
+    session = isolate(add(1), retries=1)
+    monkeypatch.setattr(processes.Child, "spawn", spawn_slowly)
+    crash_next_run(session)
+    session.run(None, FEED)
+    until(lambda: len(pids) == 2)  # the crashed worker's successor, and then the spare
+    session.close()
+    assert not alive(pids[1])
 
 
 def test_events_come_in_order_with_the_sessions_name(isolate):

@@ -249,7 +249,7 @@ class Pool:
             worker.end()
         deadline = sync.deadline_in(_SLOW_DEATH)
         for worker in workers if wait else ():
-            if worker.pid:
+            if worker.launched:
                 worker.exited.wait(sync.remaining(deadline, _SLOW_DEATH))
         self.arena.close()
 

@@ -34,6 +34,7 @@ class Process:
 
     def __init__(self, arena: Arena, on_death: Callable[[Self], object]) -> None:
         self.pid = 0
+        self.launched = False  # there may be a process, even if `pid` is not yet known
         self.arena = arena
         self.turns = turns.Turns()
         self.death: Death | None = None
@@ -66,7 +67,7 @@ class Process:
         self, launch: Launch, settings: PoolSettings, spawned: sync.Latch, failures: list[Exception]
     ) -> None:
         """On a thread of its own, where no interrupt can lose a pid or a descriptor."""
-        writer = None
+        self.launched, writer = True, None
         try:
             self._collector = collector = Collector(settings.dump_dir)
             self.child = child = processes.Child()
