@@ -44,7 +44,8 @@ def test_the_identity_follows_the_content(isolated, tmp_path):
         first, retrained, again = (identity(k, n) for n, k in enumerate((1, 2, 1)))
         assert first == again != retrained
         """
-    script(QNN + code, cwd=tmp_path, isolated=isolated)
+    # A load gets another identity while a second process stages the same model in the same folder.
+    script(QNN + code, cwd=tmp_path, env={"TMPDIR": tmp_path}, isolated=isolated)
 
 
 def test_contexts_are_written_and_found_where_raw_puts_them(isolated, tmp_path):
