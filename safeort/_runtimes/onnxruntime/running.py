@@ -25,7 +25,6 @@ from safeort._base import sync, vendors
 from safeort._base.control import Control, commandeered
 from safeort._base.raw_errors import also, translate
 from safeort._model import values
-from safeort._model.plain import Json
 from safeort._model.providers import DRIVERLESS, traits
 from safeort._model.signature import (
     ModelMetadata,
@@ -47,12 +46,12 @@ from safeort._model.values import (
 from safeort._runtimes import failures, locality, serialized
 from safeort._runtimes.companions import Companions
 from safeort._runtimes.feeds import Feeds
-from safeort._runtimes.onnxruntime import native_options, providers
+from safeort._runtimes.onnxruntime import methods, native_options
 from safeort._runtimes.onnxruntime.native_binding import NativeBinding
 from safeort._runtimes.onnxruntime.native_types import RunOptions
 from safeort._runtimes.protocol import Backend
 from safeort._system import native
-from safeort.errors import InferenceError, InvalidInputError, SafeOrtError, UnsupportedError
+from safeort.errors import InvalidInputError, SafeOrtError, UnsupportedError
 
 T = TypeVar("T")
 
@@ -332,21 +331,7 @@ class OnnxRuntimeBackend(Backend):
         return failures.run_failure(error, self.placement.device)
 
     def call(self, method: str, arguments: tuple[object, ...], control: Control | None) -> object:
-        if not hasattr(self._session, method):
-            version = vendors.onnxruntime().__version__
-            raise UnsupportedError(f"onnxruntime {version} has no {method}(). Upgrade it.")
-        try:
-            if method == "set_tuning_results":
-                self._session.set_tuning_results(arguments[0], error_on_invalid=arguments[1])
-                return None
-            if method.startswith("create_"):
-                return self._guard(getattr(self._session, method)(*arguments))
-            if method in _PLAIN:
-                return _PLAIN[method](getattr(self._session, method)(*arguments))
-            return getattr(self._session, method)(*arguments)
-        except Exception as error:
-            message = f"{method}() failed: {failures.describe(error)}"
-            raise translate(InferenceError, message, error) from error
+        return methods.call(self._session, method, arguments, self._guard)
 
     def cancel(self) -> None:
         self._closing.stop("closed")
@@ -422,28 +407,3 @@ def _own(result: Value) -> Value:
     if type(result) is list:
         return [_own(item) for item in result]
     return result.copy() if type(result) is ndarray and result.nbytes <= SMALL else result
-
-
-def _memory_infos(infos: Any) -> list[Json]:
-    numbers = ("device_id", "mem_type", "allocator_type", "device_mem_type", "device_vendor_id")
-    return [{"name": info.name} | {n: int(getattr(info, n)) for n in numbers} for info in infos]
-
-
-def _assignments(subgraphs: Any) -> list[Json]:
-    fields = ("name", "op_type", "domain")
-    return [
-        {
-            "ep_name": subgraph.ep_name,
-            "nodes": [{f: getattr(node, f) for f in fields} for node in subgraph.get_nodes()],
-        }
-        for subgraph in subgraphs
-    ]
-
-
-# These results point into the session, so they leave as copies.
-_PLAIN: dict[str, Callable[[object], object]] = {
-    "get_input_memory_infos": _memory_infos,
-    "get_output_memory_infos": _memory_infos,
-    "get_input_epdevices": lambda found: [d and providers.describe_device(d) for d in found],
-    "get_provider_graph_assignment_info": _assignments,
-}
